@@ -1,0 +1,1 @@
+"""Chooses how deep to speculate."""

@@ -1,0 +1,1 @@
+"""The core owns tokens: requests, pages, the scheduler and the loop."""

@@ -1,0 +1,84 @@
+"""A core as a process of its own, talking to the front over an inherited socket."""
+
+import gc
+import select
+import signal
+import socket
+import sys
+from pathlib import Path
+
+import msgspec
+
+from engine.control.policy import make_policy
+from engine.core import messages
+from engine.core.loop import Core
+from engine.core.messages import Cancel, Command, SetSpeculation, Start, Submit, frame
+from graphs.bundle import Bundle
+from graphs.errors import UserError
+from graphs.prepared import prepare
+from plugins.records import PAGE
+
+
+class _Link:
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection, self._buffer = connection, bytearray()
+        self._decode = msgspec.msgpack.Decoder(Start | Command).decode
+        self._poll = select.poll()
+        self._poll.register(connection, select.POLLIN)
+        self.send = connection.sendall
+
+    def receive(self, wait: bool) -> list[Start | Command]:
+        """What has arrived. Raises EOFError once the front is gone."""
+        if not self._poll.poll(None if wait else 0):
+            return []
+        if not (data := self._connection.recv(1 << 18)):
+            raise EOFError
+        self._buffer += data
+        return [self._decode(body) for body in messages.unframe(self._buffer)]
+
+
+def _start(start: Start) -> tuple[Core, messages.Ready]:
+    prepared = prepare(Bundle(Path(start.bundle)), start.threads)
+    policy = make_policy(start.policy, prepared.recipe.spec, prepared.profile.timings)
+    runner = prepared.load(start.kv_tokens)
+    ready = messages.Ready(runner.pages * PAGE, prepared.check.equality.promise)
+    return Core(runner, policy), ready
+
+
+def _serve(link: _Link) -> None:
+    received: list[Start | Command] = []
+    while not received:
+        received = link.receive(wait=True)
+    assert isinstance(received[0], Start)
+    try:
+        core, ready = _start(received[0])
+    except (UserError, OSError) as error:
+        link.send(frame(messages.Refused(str(error))))
+        return
+    gc.freeze()  # programs and tapes live for ever; the collector need not walk them between rounds
+    link.send(frame(ready))
+    while True:
+        for command in link.receive(wait=core.idle):
+            if isinstance(command, Submit):
+                core.scheduler.submit(command)
+            elif isinstance(command, Cancel):
+                core.scheduler.cancel(command.key)
+            elif isinstance(command, SetSpeculation):
+                core.speculation = command.enabled
+            else:
+                link.send(frame(core.stats()))
+        if events := core.step():
+            link.send(b"".join(map(frame, events)))
+
+
+def main() -> None:
+    # Ctrl-C reaches the whole process group. The front decides what it means.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        _serve(_Link(socket.socket(fileno=int(sys.argv[1]))))
+    except (EOFError, ConnectionError):
+        return
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The front owns text: the protocol, chat templates, tokenizing and stop strings."""

@@ -1,0 +1,60 @@
+"""Turns tokens into text one at a time, never splitting a character."""
+
+from collections.abc import Sequence
+
+from tokenizers import Tokenizer
+
+_UNFINISHED = "\ufffd"
+_CONTEXT = 8  # tokens kept when the window is cut; more than any character needs
+_LONGEST_WINDOW = 64
+
+
+class Detokenizer:
+    """A token's text depends on its neighbours, so a short window is decoded and what is new sent."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, special: frozenset[int], before: Sequence[int] = ()
+    ) -> None:
+        self._tokenizer, self._special = tokenizer, special
+        self._window = [token for token in before[-_CONTEXT:] if self._has_text(token)]
+        if self._decode().endswith(_UNFINISHED):
+            self._window = []
+        self._sent = len(self._decode())  # characters of the window's text
+        self._settled = len(self._window)  # tokens whose text is all sent
+
+    def push(self, token: int) -> str:
+        if not self._has_text(token):
+            return ""
+        self._window.append(token)
+        text = self._decode()
+        if text.endswith(_UNFINISHED):
+            return self._push_unfinished(text)
+        fresh = text[self._sent :]
+        # The tokens just sent begin at a character's edge, so they can be the next window's start.
+        del self._window[: self._settled]
+        self._sent, self._settled = len(self._decode()), len(self._window)
+        return fresh
+
+    def finish(self) -> str:
+        """Bytes that never became a character, as U+FFFD."""
+        text = self._decode()
+        fresh, self._sent = text[self._sent :], len(text)
+        return fresh
+
+    def _push_unfinished(self, text: str) -> str:
+        ready = len(text.rstrip(_UNFINISHED))
+        # In a long run of invalid bytes only the last few can still become a character.
+        overlong = len(self._window) > _LONGEST_WINDOW
+        ready = max(ready, self._sent, len(text) - 3 if overlong else 0)
+        fresh, self._sent = text[self._sent : ready], ready
+        if overlong:
+            del self._window[: -2 * _CONTEXT]
+            self._sent, self._settled = max(0, len(self._decode()) - (len(text) - ready)), 0
+        return fresh
+
+    def _has_text(self, token: int) -> bool:
+        # A head may be padded beyond the vocabulary.
+        return token not in self._special and self._tokenizer.id_to_token(token) is not None
+
+    def _decode(self) -> str:
+        return str(self._tokenizer.decode(self._window))

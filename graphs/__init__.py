@@ -1,0 +1,1 @@
+"""What is built ahead of time: programs, bundles, and the back ends that replay them."""

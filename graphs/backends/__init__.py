@@ -1,0 +1,102 @@
+"""What every back end offers, and how one is found by name.
+
+A back end is a module with the functions of `Backend`. Nothing above this package knows which
+one runs.
+"""
+
+import ctypes
+import importlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple, Protocol, cast
+
+import numpy as np
+
+from graphs.errors import UserError
+from graphs.ops import Program
+from graphs.spec import Format, Spec
+from graphs.weights import WeightSource
+
+NAMES = ("cpu", "cuda", "reference")
+
+# Told the name of a stage, how many of its parts are done, and how many there are.
+Progress = Callable[[str, int, int], None]
+
+
+def no_progress(stage: str, done: int, total: int) -> None:
+    pass
+
+
+class Recipe(NamedTuple):
+    """What a back end is given to derive from, and again to load."""
+
+    spec: Spec
+    programs: dict[str, Program]
+    weights: WeightSource
+    target: str  # the kind of hardware, as `Backend.target` names it
+    folder: Path  # of the derived set
+
+
+class Device(Protocol):
+    """A loaded back end. Writes, replays and reads take effect in the order of the calls."""
+
+    def write(self, buffer: str, data: np.ndarray, at: int = 0) -> None:
+        """Stores `data`, which has the buffer's type, from the flat element index `at`."""
+
+    def replay(self, program: str) -> None: ...
+
+    def read(self, buffer: str, rows: int, first: int = 0) -> np.ndarray:
+        """Waits for all before it, and returns a copy of some leading-axis rows."""
+
+    def bandwidth(self) -> float:
+        """Measures how many bytes a second the device's memory delivers."""
+
+    def close(self) -> None: ...
+
+
+class Backend(Protocol):
+    FORMATS: tuple[Format, ...]
+    DRAFT_FORMAT: Format | None  # None keeps the checkpoint's
+    CHUNK_SIZES: tuple[int, ...]
+    VARIANTS: tuple[str, ...]  # fastest first; the self-check takes the first with equal bits
+    TOLERANCE: float | None  # on logprobs, if the build must compare it with the reference
+
+    def target(self, arch: str | None) -> str:
+        """The kind of hardware to derive for: `arch`, or else this machine's."""
+
+    def toolchain(self) -> str:
+        """The versions of outside code that shape a derived set."""
+
+    def machine(self) -> str | None:
+        """The processor that would run it here, or None if there is none."""
+
+    def free_memory(self) -> int: ...
+
+    def derive(self, recipe: Recipe, progress: Progress) -> None:
+        """Writes into the recipe's folder all that `load` will need."""
+
+    def load(self, recipe: Recipe, pages: int, threads: int, variant: str) -> Device: ...
+
+
+def get_backend(name: str) -> Backend:
+    if name not in NAMES:
+        raise UserError(f"there is no back end {name!r}; we have {', '.join(NAMES)}")
+    try:
+        return cast(Backend, importlib.import_module(f"graphs.backends.{name}"))
+    except ModuleNotFoundError as error:
+        extra = "" if name == "cpu" else f"[{name}]"
+        raise UserError(
+            f"the {name} back end needs {error.name}, which is not installed; "
+            f"run `pip install '.{extra}'` in the draftgraph checkout"
+        ) from error
+
+
+def has_nvidia_gpu() -> bool:
+    """Asks the driver directly, so that the answer does not depend on the `cuda` extra."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+        count = ctypes.c_int()
+        found = driver.cuInit(0) == 0 and driver.cuDeviceGetCount(ctypes.byref(count)) == 0
+    except (OSError, AttributeError):
+        return False
+    return found and count.value > 0

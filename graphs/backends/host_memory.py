@@ -1,0 +1,36 @@
+"""Buffers in ordinary memory, for the back ends that compute on the host."""
+
+import contextlib
+import mmap
+
+import numpy as np
+
+from graphs.buffers import Buffer
+from graphs.errors import UserError
+
+
+def allocate(size: int) -> np.ndarray:
+    """Zeroed bytes that cost nothing until touched, in huge pages where the system has them."""
+    try:
+        memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except (OSError, OverflowError) as error:
+        raise UserError(
+            f"cannot reserve {size / 1e9:.1f} GB of memory; lower --kv-tokens or --max-context"
+        ) from error
+    with contextlib.suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8, size)
+
+
+class HostBuffers:
+    def __init__(self, buffers: dict[str, Buffer]) -> None:
+        self.arrays = {
+            name: allocate(buffer.nbytes).view(buffer.dtype).reshape(buffer.shape)
+            for name, buffer in buffers.items()
+        }
+
+    def write(self, buffer: str, data: np.ndarray, at: int = 0) -> None:
+        self.arrays[buffer].reshape(-1)[at : at + data.size] = data.reshape(-1)
+
+    def read(self, buffer: str, rows: int, first: int = 0) -> np.ndarray:
+        return self.arrays[buffer][first : first + rows].copy()

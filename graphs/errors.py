@@ -1,0 +1,5 @@
+"""The error that a user can mend."""
+
+
+class UserError(Exception):
+    """Shown as one message, with no traceback. It names the cause and, if there is one, the remedy."""

@@ -1,0 +1,150 @@
+"""Makes a bundle ready for this machine: derived, checked and timed, each step once."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from graphs import profiler, selfcheck
+from graphs.backends import Backend, Progress, Recipe, get_backend, no_progress
+from graphs.buffers import page_bytes, pages_for, working_bytes
+from graphs.bundle import Bundle
+from graphs.derived import Origin, ensure_derived, locate, origin_here
+from graphs.errors import UserError
+from graphs.rig import Rig, rig_pages
+from graphs.runner import Runner
+from graphs.spec import Spec
+from graphs.storage import digest, read_record, write_record
+from graphs.weights import all_weights
+
+FORMAT_VERSION = 1
+POOL_SHARE = 0.25  # of the memory that is free once the weights are loaded, by default
+
+
+class Check(msgspec.Struct, frozen=True):
+    format_version: int
+    derived: str
+    machine: str
+    variant: str
+    equality: selfcheck.Equality
+    reference_error: float | None
+
+
+class Profile(msgspec.Struct, frozen=True):
+    format_version: int
+    derived: str
+    machine: str
+    threads: int
+    context: int
+    timings: dict[str, profiler.Timing]
+
+
+class Prepared(NamedTuple):
+    backend: Backend
+    recipe: Recipe
+    check: Check
+    profile: Profile
+
+    def load(self, kv_tokens: int | None) -> Runner:
+        spec = self.recipe.spec
+        pages = pool_pages(spec, self.backend.free_memory(), kv_tokens)
+        device = self.backend.load(self.recipe, pages, self.profile.threads, self.check.variant)
+        return Runner(spec, device, pages)
+
+
+def pool_pages(spec: Spec, free_memory: int, kv_tokens: int | None) -> int:
+    """At least one full context, and by default no more than all slots could fill."""
+    spare = free_memory - working_bytes(spec) - sum(w.nbytes for w in all_weights(spec).values())
+    one = pages_for(spec.max_context)
+    if kv_tokens is None:
+        pages = max(one, min(int(POOL_SHARE * spare) // page_bytes(spec), spec.slots * one))
+    else:
+        pages = max(one, pages_for(kv_tokens))
+    if (short := pages * page_bytes(spec) - spare) > 0:
+        remedy = "lower --kv-tokens" if pages > one else "build with a lower --max-context"
+        raise UserError(
+            f"the weights and a KV pool of {pages * page_bytes(spec) / 1e9:.1f} GB need "
+            f"{short / 1e9:.1f} GB more memory than is free; {remedy}"
+        )
+    return pages
+
+
+@contextlib.contextmanager
+def open_rig(
+    backend: Backend, recipe: Recipe, tokens: int, threads: int, variant: str | None = None
+) -> Iterator[Rig]:
+    pages = rig_pages(recipe.spec, tokens)
+    device = backend.load(recipe, pages, threads, variant or backend.VARIANTS[0])
+    with contextlib.closing(device):
+        yield Rig(Runner(recipe.spec, device, pages))
+
+
+def _record_paths(bundle: Bundle, origin: Origin, threads: int) -> tuple[str, Path, Path]:
+    """This machine's name, and where its check and its profile are kept."""
+    machine = get_backend(origin.backend).machine()
+    assert machine is not None  # or there would have been no origin for this machine
+    folder, tag = Path("measured", origin.key), digest(machine)[:8]
+    names = (f"check-{tag}.json", f"profile-{tag}-{threads}.json")
+    check, profile = (locate(bundle, folder / name) for name in names)
+    return machine, check, profile
+
+
+def is_prepared(bundle: Bundle, threads: int) -> bool:
+    origin = origin_here(bundle)
+    _, check, profile = _record_paths(bundle, origin, threads)
+    return all(p.exists() for p in (locate(bundle, Path("derived", origin.key)), check, profile))
+
+
+def prepare(bundle: Bundle, threads: int, progress: Progress = no_progress) -> Prepared:
+    origin = origin_here(bundle)
+    backend, recipe = get_backend(origin.backend), ensure_derived(bundle, origin, progress)
+    machine, check_path, profile_path = _record_paths(bundle, origin, threads)
+    remedy = "delete it to have it measured again"
+
+    if not check_path.exists():
+        variant, equality, error = check_backend(backend, recipe, threads, progress)
+        check = Check(FORMAT_VERSION, origin.key, machine, variant, equality, error)
+        write_record(check_path, check)
+    check = read_record(check_path, Check, FORMAT_VERSION, remedy)
+
+    if not profile_path.exists():
+        tokens = profiler.rig_tokens(bundle.spec.chunk_sizes)
+        with open_rig(backend, recipe, tokens, threads, check.variant) as rig:
+            timings = profiler.time_programs(rig, progress)
+        profile = Profile(FORMAT_VERSION, origin.key, machine, threads, profiler.CONTEXT, timings)
+        write_record(profile_path, profile)
+    profile = read_record(profile_path, Profile, FORMAT_VERSION, remedy)
+    return Prepared(backend, recipe, check, profile)
+
+
+def check_backend(
+    backend: Backend, recipe: Recipe, threads: int, progress: Progress
+) -> tuple[str, selfcheck.Equality, float | None]:
+    """The variant to use, its promise, and its error against the reference if that is asked."""
+    error = None
+    for variant in backend.VARIANTS:
+        with open_rig(backend, recipe, selfcheck.CHECK_TOKENS, threads, variant) as rig:
+            if backend.TOLERANCE is not None and error is None:
+                error = _compare_with_reference(rig, recipe, threads, backend.TOLERANCE, progress)
+            equality = selfcheck.check_equality(rig, progress)
+        if equality.promise == "token-equal":
+            break
+    return variant, equality, error
+
+
+def _compare_with_reference(
+    rig: Rig, recipe: Recipe, threads: int, tolerance: float, progress: Progress
+) -> float:
+    progress("Comparing with the reference", 0, 1)
+    with open_rig(get_backend("reference"), recipe, selfcheck.REFERENCE_TOKENS, threads) as oracle:
+        pairs = zip(selfcheck.first_logits(rig), selfcheck.first_logits(oracle), strict=True)
+    error = max(selfcheck.relative_error(ours, truth) for ours, truth in pairs)
+    if error > tolerance:
+        raise UserError(
+            f"this back end's logits are {error:.0%} off the reference's, so it cannot be trusted "
+            "here. Use `--backend cpu`, and please report it with `engine selftest`."
+        )
+    progress("Comparing with the reference", 1, 1)
+    return error

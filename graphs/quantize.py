@@ -1,0 +1,81 @@
+"""The weight formats: how a matrix is stored in each, and how it is read back."""
+
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from graphs.spec import Format
+
+FLOAT_TYPES: dict[str, np.dtype] = {
+    "bf16": np.dtype(ml_dtypes.bfloat16),
+    "fp16": np.dtype(np.float16),
+    "fp32": np.dtype(np.float32),
+}
+GROUPS = {"int8": 64, "int4": 32}  # inputs that share a scale
+_BITS = {"bf16": 16, "fp16": 16, "fp32": 32, "int8": 8, "int4": 4}
+_BLOCK = 1 << 19  # weights quantised at once: the temporaries then stay in cache
+
+
+class Stored(NamedTuple):
+    """A weight in its format. Integer rows are padded with zeros to whole groups."""
+
+    values: np.ndarray  # int4 has two to a byte, the even input in the low bits, each plus 8
+    scales: np.ndarray | None = None  # fp16 [outputs, groups]
+
+
+def stored_bytes(shape: tuple[int, ...], format: Format) -> int:
+    outputs, inputs = int(np.prod(shape[:-1])), shape[-1]
+    if format not in GROUPS:
+        return outputs * inputs * _BITS[format] // 8
+    groups = -(-inputs // GROUPS[format])
+    return outputs * groups * (GROUPS[format] * _BITS[format] // 8 + 2)
+
+
+def quantize(matrix: np.ndarray, format: Format) -> Stored:
+    if format in FLOAT_TYPES:
+        return Stored(np.ascontiguousarray(matrix, FLOAT_TYPES[format]))
+    step = max(1, _BLOCK // matrix.shape[1])
+    convert = _to_int8 if format == "int8" else _to_int4
+    blocks = [
+        convert(_grouped(matrix[start : start + step], GROUPS[format]))
+        for start in range(0, len(matrix), step)
+    ]
+    values, scales = (np.concatenate(parts) for parts in zip(*blocks, strict=True))
+    return Stored(values.reshape(len(matrix), -1), scales)
+
+
+def dequantize(stored: Stored, format: Format, inputs: int) -> np.ndarray:
+    """The weight in fp32, exactly as kernels understand it."""
+    values = stored.values
+    if stored.scales is None:
+        return values.astype(np.float32)
+    if format == "int4":
+        values = np.stack([values & 15, values >> 4], axis=-1).astype(np.int8) - 8
+    grouped = values.reshape(*stored.scales.shape, -1) * stored.scales.astype(np.float32)[..., None]
+    return np.ascontiguousarray(grouped.reshape(len(values), -1)[:, :inputs])
+
+
+def _grouped(rows: np.ndarray, group: int) -> np.ndarray:
+    padded = np.pad(rows.astype(np.float32), ((0, 0), (0, -rows.shape[1] % group)))
+    return padded.reshape(len(rows), -1, group)
+
+
+def _levels(groups: np.ndarray, scales: np.ndarray, low: int, high: int) -> np.ndarray:
+    """Rounds against the scale as it is stored, so that the scale's own rounding costs nothing."""
+    divisors = np.where(scales == 0, np.float32(1), scales.astype(np.float32))
+    return np.asarray(np.clip(np.rint(groups / divisors[..., None]), low, high), np.int8)
+
+
+def _to_int8(groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    scales = (np.abs(groups).max(axis=-1) / 127).astype(np.float16)
+    return _levels(groups, scales, -127, 127), scales
+
+
+def _to_int4(groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    # There are eight negative levels and seven positive. A signed scale gives the longer side
+    # to the group's largest weight.
+    low, high = groups.min(axis=-1), groups.max(axis=-1)
+    scales = (np.where(-low > high, low, high) / -8).astype(np.float16)
+    nibbles = (_levels(groups, scales, -8, 7) + 8).astype(np.uint8)
+    return nibbles[..., 0::2] | (nibbles[..., 1::2] << 4), scales

@@ -1,0 +1,115 @@
+// The Python module: tapes, the threads that replay them, and the choice of instruction set.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
+
+#include "records.h"
+#include "workers.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+#define DECLARE_ISA(name)                                \
+  namespace name {                                       \
+  void add_op(Tape&, const std::string&, const Fields&); \
+  uint32_t stream(const char*, size_t);                  \
+  }
+DECLARE_ISA(portable)
+DECLARE_ISA(avx2)
+
+namespace {
+
+struct Isa {
+  std::string name;
+  decltype(&portable::add_op) add_op;
+  decltype(&portable::stream) stream;
+};
+
+// What this processor can run, fastest first.
+const std::vector<Isa>& usable() {
+  static const std::vector<Isa> isas = [] {
+    std::vector<Isa> found;
+#ifdef HAVE_AVX2
+    // Every processor with AVX2 and FMA has F16C too.
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+      found.push_back({"avx2", avx2::add_op, avx2::stream});
+#endif
+    found.push_back({"portable", portable::add_op, portable::stream});
+    return found;
+  }();
+  return isas;
+}
+
+std::vector<std::string> isa_names() {
+  std::vector<std::string> names;
+  for (const Isa& isa : usable()) names.push_back(isa.name);
+  return names;
+}
+
+void add_op(Tape& tape, const std::string& op, decltype(Fields::values) values) {
+  for (const Isa& isa : usable())
+    if (isa.name == tape.isa) return isa.add_op(tape, op, Fields{std::move(values)});
+  throw std::invalid_argument("this processor cannot run the " + tape.isa + " kernels");
+}
+
+// Reads `memory` once on all threads. Returns the XOR of its words, so that no read is skipped.
+uint32_t stream(Workers& workers, nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig> memory) {
+  constexpr size_t TASK = 1 << 20;
+  const char* from = reinterpret_cast<const char*>(memory.data());
+  const size_t bytes = memory.size();
+  std::atomic<uint32_t> check{0};
+  Tape tape{};
+  tape.add_step(int((bytes + TASK - 1) / TASK), [&](int task, Scratch) {
+    check ^= usable()[0].stream(from + task * TASK, std::min(TASK, bytes - task * TASK));
+  });
+  nb::gil_scoped_release release;
+  workers.replay(tape);
+  return check;
+}
+
+// Each record's size and field offsets in words, for the test that holds them equal to Python's.
+auto record_layouts() {
+  std::map<std::string, std::pair<size_t, std::map<std::string, size_t>>> layouts;
+#define AT(field) {#field, offsetof(Record, field) / 4}
+#define LAYOUT(name, Type, ...)                          \
+  {                                                      \
+    using Record = Type;                                 \
+    layouts[name] = {sizeof(Record) / 4, {__VA_ARGS__}}; \
+  }
+  LAYOUT("request", Request, AT(length), AT(draft_length), AT(previous), AT(last), AT(status),
+         AT(rounds), AT(generation), AT(limit), AT(min_length), AT(seed_low), AT(seed_high),
+         AT(choice), AT(rejection), AT(temperature), AT(top_k), AT(top_p), AT(min_p),
+         AT(repetition), AT(frequency), AT(presence), AT(penalised), AT(biased), AT(logprobs),
+         AT(stop_count), AT(stops))
+  LAYOUT("plan", Plan, AT(slot), AT(depth), AT(hosted), AT(masked), AT(drafts))
+  LAYOUT("lane", Lane, AT(slot), AT(depth), AT(steps), AT(rejection), AT(masked))
+  LAYOUT("row", Row, AT(slot), AT(position), AT(token), AT(cached), AT(branch))
+  LAYOUT("draw", Draw, AT(token), AT(broken), AT(cut), AT(log_total), AT(raw_log_total))
+  LAYOUT("move", Move, AT(slot), AT(position), AT(branch), AT(count))
+  LAYOUT("result", Result, AT(slot), AT(generation), AT(status), AT(depth), AT(accepted),
+         AT(emitted), AT(length), AT(target_length), AT(draft_length), AT(tokens))
+  LAYOUT("logprob", Logprob, AT(logprob), AT(top_tokens), AT(top_logprobs))
+  return layouts;
+}
+
+}  // namespace
+
+NB_MODULE(_native, module) {
+  nb::class_<Tensor>(module, "Tensor")
+      .def(nb::init<uintptr_t, std::vector<int64_t>, std::string>(), "address"_a, "shape"_a,
+           "format"_a = "");
+  nb::class_<Tape>(module, "Tape")
+      .def("__init__",
+           [](Tape* tape, std::string isa, int threads) { new (tape) Tape{isa, threads, {}}; })
+      .def("add", add_op);
+  nb::class_<Workers>(module, "Workers")
+      .def(nb::init<int>())
+      .def("replay", &Workers::replay, nb::call_guard<nb::gil_scoped_release>())
+      .def("stream", stream);
+  module.def("isas", isa_names);
+  module.def("record_layouts", record_layouts);
+}

@@ -1,0 +1,14 @@
+// Finds an op by its name.
+#include "ops.h"
+
+namespace ISA {
+
+void add_op(Tape& tape, const std::string& name, const Fields& fields) {
+  static const std::map<std::string, void (*)(Tape&, const Fields&)> ops = {
+      {"begin", begin},         {"embed", embed},   {"linear", linear}, {"rope", rope},
+      {"attention", attention}, {"sample", sample}, {"verify", verify}, {"commit", commit},
+  };
+  ops.at(name)(tape, fields);
+}
+
+}  // namespace ISA

@@ -1,0 +1,18 @@
+// Each op appends its steps to a tape. Their files are compiled once for each instruction set,
+// into the namespace that the build names ISA.
+#pragma once
+#include "records.h"
+#include "tape.h"
+
+namespace ISA {
+
+void begin(Tape&, const Fields&);
+void embed(Tape&, const Fields&);
+void linear(Tape&, const Fields&);
+void rope(Tape&, const Fields&);
+void attention(Tape&, const Fields&);
+void sample(Tape&, const Fields&);
+void verify(Tape&, const Fields&);
+void commit(Tape&, const Fields&);
+
+}  // namespace ISA

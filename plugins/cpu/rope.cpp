@@ -1,0 +1,58 @@
+// Rotates queries and keys, and writes keys and values to the branch.
+#include "kv.h"
+#include "ops.h"
+
+namespace ISA {
+namespace {
+
+struct Rope {
+  const Row* rows;
+  const float *qkv, *table, *query_gain, *key_gain;
+  float* query;
+  Branch branch;
+  int layer, heads;
+  float eps;
+
+  void rotate(const float* x, const float* gain, const float* angles, float* __restrict to) const {
+    const int size = branch.head_dim, half = size / 2;
+    float normed[MAX_HEAD_DIM];
+    if (gain) {
+      const float scale = inverse_rms(x, size, eps);
+      for (int i = 0; i < size; i++) normed[i] = x[i] * scale * gain[i];
+      x = normed;
+    }
+    for (int i = 0; i < half; i++) to[i] = x[i] * angles[i] - x[half + i] * angles[half + i];
+    for (int i = 0; i < half; i++) to[half + i] = x[half + i] * angles[i] + x[i] * angles[half + i];
+  }
+
+  void run(int index) const {
+    const Row& row = rows[index];
+    if (row.slot < 0) return;
+    const int size = branch.head_dim, at = row.branch + row.position - row.cached;
+    const float* queries = qkv + size_t(index) * (heads + 2 * branch.kv_heads) * size;
+    const float *keys = queries + heads * size, *values = keys + branch.kv_heads * size;
+    const float* angles = table + size_t(row.position) * size;
+    for (int head = 0; head < heads; head++)
+      rotate(queries + head * size, query_gain, angles, query + (size_t(index) * heads + head) * size);
+    for (int head = 0; head < branch.kv_heads; head++) {
+      float key[MAX_HEAD_DIM];
+      rotate(keys + head * size, key_gain, angles, key);
+      for (int i = 0; i < size; i += 8) {
+        store_halves(branch.key(layer, at, head) + i, load<F8>(key + i));
+        store_halves(branch.value(layer, at, head) + i, load<F8>(values + head * size + i));
+      }
+    }
+  }
+};
+
+}  // namespace
+
+void rope(Tape& tape, const Fields& f) {
+  const Rope op = {f.data<Row>("rows"),         f.data<float>("qkv"),      f.data<float>("table"),
+                   f.data<float>("query_gain"), f.data<float>("key_gain"), f.data<float>("query"),
+                   Branch(f),                   f.integer("layer"),        f.size("query", 1),
+                   f.real("eps")};
+  tape.add_step(f.integer("count"), [op](int row, Scratch) { op.run(row); });
+}
+
+}  // namespace ISA

@@ -1,0 +1,205 @@
+// From logits to a token: bias, masks, penalties, temperature, filters and a Gumbel draw.
+#include "noise.h"
+#include "ops.h"
+
+namespace ISA {
+namespace {
+
+float largest(const float* x, int size) {
+  F8 tops = splat(-INFINITY);
+  for (int i = 0; i < size; i += 8) tops = max(tops, load_some(x + i, size - i, -INFINITY));
+  return max_of(tops);
+}
+
+// The sum of exp(x - top) over all x at or above `cut`.
+float mass_above(const float* x, int size, float top, float cut) {
+  F8 total = {};
+  for (int i = 0; i < size; i += 8) {
+    const F8 part = load_some(x + i, size - i, -INFINITY);
+    total += select(part >= cut, exp(part - top), F8{});
+  }
+  return sum_of(total);
+}
+
+int collect_above(const float* x, int size, float floor, float* kept) {
+  int count = 0;
+  for (int i = 0; i < size; i++) {
+    kept[count] = x[i];
+    count += x[i] >= floor;
+  }
+  return count;
+}
+
+// The least score that min-p, top-k and top-p keep, applied in that order.
+float find_cut(const float* scores, int vocab, float top, const Request& request, float* kept) {
+  const auto descending = [](float a, float b) { return a > b; };
+  float cut = request.min_p > 0 ? top + std::log(request.min_p) : -INFINITY;
+  if (request.top_k > 0) {
+    const int count = collect_above(scores, vocab, cut, kept);
+    if (request.top_k < count) {
+      std::nth_element(kept, kept + request.top_k - 1, kept + count, descending);
+      cut = kept[request.top_k - 1];
+    }
+  }
+  if (request.top_p < 1) {
+    const float total = mass_above(scores, vocab, top, cut);
+    // Together, the tokens below this floor weigh less than top-p drops. They need no sorting.
+    const float floor = top + std::log(0.5f * (1 - request.top_p) * total / float(vocab));
+    const int count = collect_above(scores, vocab, std::max(cut, floor), kept);
+    std::sort(kept, kept + count, descending);
+    double mass = 0;
+    for (int i = 0; i < count && (i == 0 || mass < double(request.top_p) * total); i++) {
+      cut = kept[i];
+      mass += std::exp(cut - top);
+    }
+  }
+  return cut;
+}
+
+struct Sample {
+  int k, step, vocab;  // step is -1 for the target
+  const float *logits, *draft_scores, *bias;
+  float* scores;
+  Draw* draws;
+  const Draw* draft_draws;
+  Row *rows, *draft_rows;
+  const Lane* lanes;
+  const Request* requests;
+  const int32_t *counts, *masks;
+
+  explicit Sample(const Fields& f)
+      : k(f.integer("k")), step(f.has("step") ? f.integer("step") : -1), vocab(f.size("logits", 1)),
+        logits(f.data<float>("logits")), draft_scores(f.data<float>("draft_scores")),
+        bias(f.data<float>("bias")), scores(f.data<float>("scores")), draws(f.data<Draw>("draws")),
+        draft_draws(f.data<Draw>("draft_draws")), rows(f.data<Row>("rows")),
+        draft_rows(f.data<Row>("draft_rows")), lanes(f.data<Lane>("lanes")),
+        requests(f.data<Request>("requests")), counts(f.data<int32_t>("counts")),
+        masks(f.data<int32_t>("masks")) {}
+
+  // Copies logits with non-finite ones as zero, so that a broken draft still proposes from a
+  // real distribution. Says whether there were any.
+  bool copy_finite(const float* raw, float* to) const {
+    F8 broken = {};
+    for (int i = 0; i < vocab; i += 8) {
+      const F8 x = load_some(raw + i, vocab - i, 0);
+      const I8 finite = abs(x) < INFINITY;
+      store_some(to + i, vocab - i, select(finite, x, F8{}));
+      broken = select(finite, broken, splat(1.0f));
+    }
+    return max_of(broken) > 0;
+  }
+
+  // A row's history is the request's counts and the drafts before it.
+  void penalise(float* score, int slot, int row, int place, int32_t* seen) const {
+    const Request& request = requests[slot];
+    std::copy_n(counts + size_t(slot) * vocab, vocab, seen);
+    for (int earlier = 0; earlier < place; earlier++) seen[rows[row - earlier].token] += 2;
+    for (int token = 0; token < vocab; token++) {
+      if (!seen[token]) continue;
+      const int times = seen[token] >> 1;
+      float& x = score[token];
+      x = x > 0 ? x / request.repetition : x * request.repetition;
+      x = x - request.frequency * float(times) - (times ? request.presence : 0);
+    }
+  }
+
+  void adjust(float* score, const Lane& lane, int row, int place, Scratch scratch) const {
+    const Request& request = requests[lane.slot];
+    if (request.biased)
+      for (int token = 0; token < vocab; token++) score[token] += bias[size_t(lane.slot) * vocab + token];
+    if (request.penalised) penalise(score, lane.slot, row, place, reinterpret_cast<int32_t*>(scratch.own));
+    if (const float temperature = request.temperature; temperature > 0)
+      for (int token = 0; token < vocab; token++) score[token] /= temperature;
+    if (lane.masked) {
+      const int32_t* mask = masks + size_t(row) * ceil_div(vocab, 32);
+      for (int token = 0; token < vocab; token++)
+        if (!(mask[token / 32] >> token % 32 & 1)) score[token] = -INFINITY;
+    }
+    if (request.length + place < request.min_length)
+      for (int i = 0; i < request.stop_count; i++) score[request.stops[i]] = -INFINITY;
+  }
+
+  // The Gumbel argmax of the row's distribution, or for REDRAW of the positive part of p - q.
+  // If nothing is left of that (p equals q to rounding), the top token stays.
+  int draw_token(int row, const Request& request, Purpose purpose, int position) const {
+    const Draw& draw = draws[row];
+    const float* score = scores + size_t(row) * vocab;
+    int winner = draw.token;
+    float best = -INFINITY;
+    const auto enter = [&](int token) {
+      float weight = score[token] - draw.log_total;
+      if (score[token] < draw.cut || !(weight + MOST_NOISE > best)) return;
+      const float u = uniform(request, purpose, position, token);
+      // The noise is below -log(1 - u), which is below u / (1 - u): most tokens need no logarithm.
+      if (weight + u / (1 - u) + 0.01f < best) return;
+      if (purpose == REDRAW) {
+        const float q = probability(draft_scores[size_t(row) * vocab + token], draft_draws[row]);
+        const float left = probability(score[token], draw) - q;
+        if (left <= 0) return;
+        weight = std::log(left);
+      }
+      const float key = weight - std::log(-std::log(u));
+      if (key > best || (key == best && token < winner)) best = key, winner = token;
+    };
+    enter(draw.token);  // first, because it lifts `best` past most of the vocabulary
+    for (int token = 0; token < vocab; token++) enter(token);
+    return winner;
+  }
+
+  void sample_row(const Lane& lane, int row, int place, const float* raw, Scratch scratch) const {
+    const Request& request = requests[lane.slot];
+    float* score = scores + size_t(row) * vocab;
+    Draw& draw = draws[row] = {0, copy_finite(raw, score), -INFINITY, 0, 0};
+    if (step < 0 && request.logprobs >= 0) {
+      const float top = largest(score, vocab);
+      draw.raw_log_total = top + std::log(mass_above(score, vocab, top, -INFINITY));
+    }
+    adjust(score, lane, row, place, scratch);
+    const float top = largest(score, vocab);
+    if (!std::isfinite(top)) {
+      draw.broken = 1;
+      return;
+    }
+    draw.token = int(std::find(score, score + vocab, top) - score);
+    if (request.temperature == 0) return;
+
+    draw.cut = find_cut(score, vocab, top, request, reinterpret_cast<float*>(scratch.own));
+    draw.log_total = top + std::log(mass_above(score, vocab, top, draw.cut));
+    const bool judges = lane.rejection && place < lane.depth;
+    const Purpose purpose = !judges ? TOKEN : step < 0 ? REDRAW : DRAFT;
+    draw.token = draw_token(row, request, purpose, request.length + place);
+  }
+
+  void run_target(int row, Scratch scratch) const {
+    const Lane& lane = lanes[row / (k + 1)];
+    const int place = row % (k + 1);
+    if (lane.slot >= 0 && place <= lane.depth)
+      sample_row(lane, row, place, logits + size_t(row) * vocab, scratch);
+  }
+
+  void run_draft(int index, Scratch scratch) const {
+    const Lane& lane = lanes[index];
+    draft_rows[index] = NO_ROW;
+    if (step >= std::min(lane.steps, lane.depth)) return;
+    const Request& request = requests[lane.slot];
+    const int first = index * (k + 1), row = first + step;
+    sample_row(lane, row, step, logits + size_t(index) * vocab, scratch);
+    const int token = rows[row + 1].token = draws[row].token;
+    if (step + 1 < lane.steps)
+      draft_rows[index] = {lane.slot, request.length + step, token, request.draft_length, first};
+  }
+};
+
+}  // namespace
+
+void sample(Tape& tape, const Fields& fields) {
+  const Sample op(fields);
+  const int batch = fields.integer("batch");
+  tape.need_own(sizeof(float) * op.vocab);
+  if (op.step < 0)
+    tape.add_step(batch * (op.k + 1), [op](int row, Scratch scratch) { op.run_target(row, scratch); });
+  else
+    tape.add_step(batch, [op](int lane, Scratch scratch) { op.run_draft(lane, scratch); });
+}
+
+}  // namespace ISA

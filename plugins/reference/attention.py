@@ -1,0 +1,30 @@
+"""Causal attention over a request's pages and then its branch."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from plugins.records import PAGE
+
+
+def attention(
+    rows: np.ndarray,
+    batch: int,
+    width: int,
+    query: Tensor,
+    pool: Tensor,
+    branch: Tensor,
+    layer: int,
+    out: Tensor,
+    page_table: Tensor,
+) -> None:
+    kv_heads, head_dim = branch.shape[3:]
+    for row in np.flatnonzero(rows["slot"][: batch * width] >= 0):
+        slot, position, _, cached, first = rows[row].item()
+        past = torch.arange(cached)
+        committed = pool[page_table[slot, past // PAGE], layer, :, :, past % PAGE]
+        fresh = branch[layer, first : first + position - cached + 1]
+        keys, values = torch.cat([committed, fresh]).float().unbind(1)  # [positions, kv_heads, dim]
+        queries = query[row].clone().view(kv_heads, -1, head_dim)
+        weights = (torch.einsum("hgd,phd->hgp", queries, keys) * head_dim**-0.5).softmax(-1)
+        out[row] = torch.einsum("hgp,phd->hgd", weights, values).flatten()

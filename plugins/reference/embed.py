@@ -1,0 +1,9 @@
+"""Looks up each row's token."""
+
+import numpy as np
+from torch import Tensor
+
+
+def embed(rows: np.ndarray, count: int, table: Tensor, out: Tensor) -> None:
+    for row in np.flatnonzero(rows["slot"][:count] >= 0):
+        out[row] = table[rows[row]["token"]]

@@ -1,0 +1,36 @@
+"""Rotates queries and keys, and writes keys and values to the branch."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from plugins.reference.linear import rms_norm
+
+
+def rope(
+    rows: np.ndarray,
+    count: int,
+    qkv: Tensor,
+    table: Tensor,
+    query_gain: Tensor | None,
+    key_gain: Tensor | None,
+    eps: float,
+    layer: int,
+    query: Tensor,
+    branch: Tensor,
+) -> None:
+    heads, (kv_heads, head_dim) = query.shape[1], branch.shape[3:]
+    for row in np.flatnonzero(rows["slot"][:count] >= 0):
+        _, position, _, cached, first = rows[row].item()
+        projected = qkv[row].clone().view(-1, head_dim)
+        queries, keys, values = torch.split(projected, [heads, kv_heads, kv_heads])
+        if query_gain is not None and key_gain is not None:
+            queries, keys = rms_norm(queries, query_gain, eps), rms_norm(keys, key_gain, eps)
+        query[row] = _rotate(queries, table[position])
+        pair = torch.stack([_rotate(keys, table[position]), values])
+        branch[layer, first + position - cached] = pair
+
+
+def _rotate(x: Tensor, angles: Tensor) -> Tensor:
+    (left, right), (cos, sin) = x.chunk(2, dim=-1), angles.chunk(2)
+    return torch.cat([left * cos - right * sin, right * cos + left * sin], dim=-1)

@@ -1,0 +1,118 @@
+"""From logits to a token: bias, masks, penalties, temperature, filters and a Gumbel draw."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from plugins.records import Purpose
+from plugins.reference.begin import PADDING
+from plugins.reference.noise import uniform
+
+
+def sample(
+    batch: int,
+    k: int,
+    step: int | None,
+    logits: Tensor,
+    scores: Tensor,
+    draws: np.ndarray,
+    draft_rows: np.ndarray | None,
+    draft_scores: Tensor | None,
+    draft_draws: np.ndarray | None,
+    lanes: np.ndarray,
+    requests: np.ndarray,
+    rows: np.ndarray,
+    counts: Tensor,
+    bias: Tensor,
+    masks: Tensor,
+) -> None:
+    if draft_rows is not None:
+        draft_rows[:batch] = PADDING
+    for lane in np.flatnonzero(lanes["slot"][:batch] >= 0):
+        slot, depth, steps, rejection, masked = lanes[lane].item()
+        request, first = requests[slot], lane * (k + 1)
+        places = range(depth + 1) if step is None else [step] * (step < min(steps, depth))
+        for place in places:
+            row, position = first + place, int(request["length"]) + place
+            raw = logits[row if step is None else lane].clone()
+            drafts = rows["token"][first + 1 : row + 1]
+            mask = masks[row] if masked else None
+            scores[row] = _score(raw, request, position, counts[slot], drafts, bias[slot], mask)
+            draws[row] = _filter(raw, scores[row].clone(), request)
+
+            if request["temperature"] > 0 and scores[row].max() > -math.inf:
+                weights, purpose = probabilities(scores[row], draws[row]), Purpose.TOKEN
+                if rejection and step is not None:
+                    purpose = Purpose.DRAFT
+                elif rejection and place < depth:
+                    assert draft_scores is not None and draft_draws is not None
+                    proposed = probabilities(draft_scores[row], draft_draws[row])
+                    weights, purpose = (weights - proposed).clamp(min=0), Purpose.REDRAW
+                # Nothing is left of p - q only if they are equal to rounding; the top token stays.
+                if weights.max() > 0:
+                    draws[row]["token"] = _gumbel_argmax(weights, request, purpose, position)
+
+            if draft_rows is not None:
+                token = rows[row + 1]["token"] = draws[row]["token"]
+                if place + 1 < steps:
+                    draft_rows[lane] = (slot, position, token, request["draft_length"], first)
+
+
+def probabilities(scores: Tensor, draw: np.void) -> Tensor:
+    """The filtered distribution that a row's draw stands for."""
+    kept = (scores >= float(draw["cut"])) & (scores > -math.inf)
+    return torch.where(kept, (scores.double() - float(draw["log_total"])).exp(), 0)
+
+
+def _score(
+    raw: Tensor,
+    request: np.void,
+    position: int,
+    counts: Tensor,
+    drafts: np.ndarray,
+    bias: Tensor,
+    mask: Tensor | None,
+) -> Tensor:
+    # A draft with non-finite logits still proposes from a real distribution.
+    score = raw.nan_to_num(0.0, 0.0, 0.0)
+    if request["biased"]:
+        score = score + bias
+    if request["penalised"]:
+        seen = counts + 2 * torch.from_numpy(np.bincount(drafts, minlength=len(raw)))
+        repetition, times = float(request["repetition"]), (seen >> 1).float()
+        damped = torch.where(score > 0, score / repetition, score * repetition)
+        score = torch.where(seen > 0, damped, score)
+        score = score - float(request["frequency"]) * times
+        score = score - float(request["presence"]) * (times > 0)
+    if request["temperature"] > 0:
+        score = score / float(request["temperature"])
+    if mask is not None:
+        tokens = torch.arange(len(raw))
+        score[(mask[tokens >> 5] >> (tokens & 31)) & 1 == 0] = -math.inf
+    if position < request["min_length"]:
+        score[request["stops"][: request["stop_count"]].tolist()] = -math.inf
+    return score
+
+
+def _filter(raw: Tensor, scores: Tensor, request: np.void) -> tuple[int, int, float, float, float]:
+    """A draw that holds the top token. Min-p, top-k and top-p apply in that order, and keep ties."""
+    top, cut = scores.max(), -math.inf
+    broken = not (raw.isfinite().all() and top.isfinite())
+    if request["temperature"] > 0 and top.isfinite():
+        ranked = scores.sort(descending=True).values
+        if request["min_p"] > 0:
+            cut = float(top + math.log(request["min_p"]))
+        if 0 < request["top_k"] < len(ranked):
+            cut = max(cut, float(ranked[request["top_k"] - 1]))
+        if request["top_p"] < 1:
+            mass = (ranked[ranked >= cut].double() - top).exp().cumsum(0)
+            cut = float(ranked[int((mass < mass[-1] * float(request["top_p"])).sum())])
+    log_total = float(scores[scores >= cut].logsumexp(0))
+    return int(scores.argmax()), broken, cut, log_total, float(raw.logsumexp(0))
+
+
+def _gumbel_argmax(weights: Tensor, request: np.void, purpose: Purpose, position: int) -> int:
+    noise = torch.from_numpy(uniform(request, purpose, position, np.arange(len(weights))))
+    return int((weights.log() - (-noise.double().log()).log()).argmax())
