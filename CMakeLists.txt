@@ -22,6 +22,8 @@ function(add_kernels isa)
   target_compile_definitions(${isa} PRIVATE ISA=${isa})
   # Contraction would let the compiler round one sum differently in two places.
   target_compile_options(${isa} PRIVATE -O3 -ffp-contract=off -Wall -Wextra -Wno-psabi ${ARGN})
+  # GCC otherwise moves all of a tile's products ahead of their sums, and spills them.
+  target_compile_options(${isa} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-tree-ter>)
   target_link_libraries(_native PRIVATE ${isa})
 endfunction()
 

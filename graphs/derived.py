@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
@@ -49,13 +50,19 @@ class DerivedManifest(msgspec.Struct, frozen=True):
     files: dict[str, FileEntry]
 
 
+def _hash_code(paths: Iterable[Path]) -> str:
+    sources = [path for path in paths if path.suffix in (".py", ".cpp", ".h")]
+    return digest(sorted(hashlib.sha256(path.read_bytes()).hexdigest() for path in sources))
+
+
+def kernel_hash(backend: str) -> str:
+    kernels = Path(plugins.__file__).parent
+    return _hash_code([*kernels.iterdir(), *(kernels / backend).iterdir()])
+
+
 @functools.cache
 def code_hash(backend: str) -> str:
-    kernels = Path(plugins.__file__).parent
-    paths = [*Path(__file__).parent.rglob("*.py"), *kernels.glob("*.py")]
-    paths += [path for path in (kernels / backend).iterdir() if path.suffix in (".py", ".cpp", ".h")]
-    hashes = sorted(hashlib.sha256(path.read_bytes()).hexdigest() for path in paths)
-    return digest(hashes)
+    return digest([kernel_hash(backend), _hash_code(Path(__file__).parent.rglob("*.py"))])
 
 
 def origin_here(bundle: Bundle, arch: str | None = None) -> Origin:

@@ -114,9 +114,10 @@ struct Int8 {
     for (int r = 0; r < R; r++) out[r][0] = out[r][1] = F8{};
     for (int group = 0; group < groups; group++, panel += BLOCK, rows += sizeof(Prepared)) {
       I8 sums[R][2] = {};  // exact: 64 * 127 * 32767 is below 2^31
-#pragma GCC unroll 1
+#pragma GCC unroll 16
       for (int quad = 0; quad < GROUP / 4; quad++) {
         ahead.line();
+#pragma GCC unroll 2
         for (int pair = 2 * quad; pair < 2 * quad + 2; pair++) {
           const S16 low = load_bytes(panel + 32 * pair), high = load_bytes(panel + 32 * pair + 16);
           for (int r = 0; r < R; r++) {

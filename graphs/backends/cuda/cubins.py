@@ -1,0 +1,91 @@
+"""The compiler's child process: one kernel in, one checked cubin out, a line at a time."""
+
+import importlib
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import msgspec
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from graphs.backends.cuda.launches import Compiled, Kernel
+from graphs.derived import kernel_hash
+from graphs.host import cache_folder
+
+
+class AbiError(Exception):
+    pass
+
+
+def compile_kernel(kernel: Kernel, arch: str, path: Path) -> Compiled:
+    module, name = kernel.function.split(".")
+    function = getattr(importlib.import_module(f"plugins.cuda.{module}"), name)
+    names: list[str] = function.arg_names
+    assert {*names} == {*kernel.types, *kernel.constants}, f"the arguments of {name} differ"
+    signature = {name: kernel.types.get(name, "constexpr") for name in names}
+    # Without this promise, which the device asserts, Triton makes no wide or asynchronous loads.
+    aligned = {(i,): [["tt.divisibility", 16]] for i, n in enumerate(names) if "*" in signature[n]}
+    built = triton.compile(
+        ASTSource(function, signature, kernel.constants, aligned),
+        target=GPUTarget("cuda", int(arch.removeprefix("sm_")), 32),
+        # A fused multiply-add in one place and not another would break bit equality.
+        options={"num_warps": kernel.warps, "num_stages": kernel.stages, "enable_fp_fusion": False},
+    )
+    path.write_bytes(built.asm["cubin"])
+
+    metadata, parameters = built.metadata, [name for name in names if name in kernel.types]
+    if metadata.global_scratch_size or getattr(metadata, "profile_scratch_size", 0):
+        raise AbiError("the kernel wants scratch memory, which we do not pass")
+    threads = 32 * metadata.num_warps
+    extra = check_abi(built.asm["ptx"], [kernel.types[name] for name in parameters], threads)
+    registers, spilled = _resources(path)
+    return Compiled(
+        kernel, metadata.name, parameters, extra, threads, metadata.shared, registers, spilled
+    )
+
+
+def check_abi(ptx: str, types: list[str], threads: int) -> int:
+    """Triton promises no launch ABI, so it is read off the PTX. Returns the trailing pointers."""
+    entry = re.search(r"\.entry\s+\w+\s*\((.*?)\)", ptx, re.DOTALL)
+    found = [int(bits) for bits in re.findall(r"\.param\s+\.[usb](\d+)", entry[1])] if entry else []
+    ours = [64 if type.startswith("*") else 32 for type in types]
+    extra = found[len(ours) :]
+    if not entry or entry[1].count(".param") != len(found) or found[: len(ours)] != ours:
+        raise AbiError(f"the kernel takes parameters of {found} bits, and we pass {ours}")
+    if extra not in ([], [64], [64, 64]):
+        raise AbiError(f"the kernel takes further parameters that we do not know: {extra}")
+    block = re.search(r"\.reqntid\s+(\d+)", ptx)
+    if not block or int(block[1]) != threads or ".reqnctapercluster" in ptx:
+        raise AbiError(f"the kernel is not one plain block of {threads} threads")
+    return len(extra)
+
+
+def _resources(cubin: Path) -> tuple[int, int]:
+    """Registers a thread, and bytes of stack: our kernels use a stack only to spill."""
+    command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", str(cubin)]
+    report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    found = re.search(r"REG:(\d+) STACK:(\d+)", report)
+    assert found, report
+    return int(found[1]), int(found[2])
+
+
+def main() -> None:
+    # Triton's cache does not see the record layouts, so each version of them gets its own.
+    os.environ["TRITON_CACHE_DIR"] = str(cache_folder() / "triton" / kernel_hash("cuda")[:16])
+    replies = os.fdopen(os.dup(1), "wb", buffering=0)
+    os.dup2(2, 1)  # whatever Triton prints is no reply
+    for line in sys.stdin.buffer:
+        kernel, path = msgspec.json.decode(line, type=tuple[Kernel, str])
+        try:
+            compiled = compile_kernel(kernel, sys.argv[1], Path(path))
+        except Exception as error:  # the parent shows it; a traceback would bury it
+            sys.exit(f"{error}\n{error.__cause__ or ''}")
+        replies.write(msgspec.json.encode(compiled) + b"\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,172 @@
+"""Split-KV attention over a request's pages and then its branch.
+
+A program takes 16 queries (rows times grouped heads) of one lane and KV head. The softmax restarts
+at every split of absolute position, and splits are merged left to right. In a round the splits go
+to different programs and the last to finish merges; in a prefill one program does them all. Both
+are this one cubin and the same arithmetic, so the bits agree.
+"""
+
+import triton
+import triton.language as tl
+
+from plugins import records
+from plugins.cuda.arrival import arrives_last
+from plugins.cuda.words import ROW
+
+# Stands in for minus infinity as a running maximum, so that no difference is ever a NaN.
+FLOOR = tl.constexpr(-1e30)
+
+
+@triton.jit
+def _attend_split(
+    q: tl.tensor,
+    position: tl.tensor,
+    start: tl.tensor,
+    last: tl.tensor,
+    cached: tl.tensor,
+    pages: tl.tensor,
+    in_page: tl.tensor,  # this layer's and head's keys in page 0
+    in_branch: tl.tensor,  # where this head's key would be, if the branch began at position 0
+    PAGE_STRIDE: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    dim = tl.arange(0, q.shape[1])[None, :]
+    top = tl.full((q.shape[0],), FLOOR, tl.float32)
+    total, sums = tl.zeros((q.shape[0],), tl.float32), tl.zeros(q.shape, tl.float32)
+    for block in range(start, tl.minimum(start + records.SPLIT, last + 1), BLOCK):
+        at = block + tl.arange(0, BLOCK)
+        paged = at < cached
+        page = tl.load(pages + at // records.PAGE, paged, 0).to(tl.int64)  # pools pass 2^31
+        keys = tl.where(
+            paged,
+            in_page + page * PAGE_STRIDE + at % records.PAGE * DIM,
+            in_branch + at.to(tl.int64) * (2 * KV_HEADS * DIM),
+        )
+        keys = tl.multiple_of(keys, 16)  # true of both sides, but Triton loses it in the choice
+        values = keys + tl.where(paged, records.PAGE, 1) * (KV_HEADS * DIM)
+        owned = (at <= last)[:, None] & (dim < DIM)  # all else may be garbage, and loads as zero
+        k = tl.load(keys[:, None] + dim, owned, 0.0)
+        v = tl.load(values[:, None] + dim, owned, 0.0)
+
+        seen = at[None, :] <= position[:, None]
+        scores = tl.dot(q, tl.trans(k)) * (1.4426950408889634 / DIM**0.5)  # in powers of two
+        new_top = tl.maximum(top, tl.max(tl.where(seen, scores, FLOOR), 1))
+        weights = tl.where(seen, tl.exp2(scores - new_top[:, None]), 0.0)
+        fade = tl.exp2(top - new_top)
+        top, total = new_top, total * fade + tl.sum(weights, 1)
+        sums = tl.dot(weights.to(tl.float16), v, sums * fade[:, None])
+    return top, total, sums
+
+
+@triton.jit
+def _merge(
+    top: tl.tensor,
+    total: tl.tensor,
+    sums: tl.tensor,
+    part_top: tl.tensor,
+    part_total: tl.tensor,
+    part_sums: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A part that a query cannot see has the factor 0, and leaves the other's exactly 1."""
+    new_top = tl.maximum(top, part_top)
+    old, new = tl.exp2(top - new_top), tl.exp2(part_top - new_top)
+    return new_top, total * old + part_total * new, sums * old[:, None] + part_sums * new[:, None]
+
+
+@triton.jit
+def attention(
+    rows: tl.tensor,
+    query: tl.tensor,
+    pool: tl.tensor,
+    branch: tl.tensor,
+    page_table: tl.tensor,
+    out: tl.tensor,
+    partials: tl.tensor,  # [tiles, SPLITS]: the sums of QUERIES queries, their tops, their totals
+    arrivals: tl.tensor,
+    width: tl.tensor,
+    layer: tl.tensor,
+    layer_row: tl.tensor,  # the layer's first row in the branch
+    LAYERS: tl.constexpr,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+    TABLE_WIDTH: tl.constexpr,
+    SPLITS: tl.constexpr,
+    QUERIES: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Grid: lanes times query tiles, KV heads, programs that share the splits."""
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    tiles, kv_head = tl.cdiv(width * GROUP, QUERIES), tl.program_id(1)
+    index = tl.program_id(0) % tiles * QUERIES + tl.arange(0, QUERIES)
+    row = tl.program_id(0) // tiles * width + index // GROUP
+    record, inside = rows + row * ROW.words, index < width * GROUP
+    slot = tl.load(record + ROW.slot, inside, -1)
+    live = slot >= 0
+    position = tl.where(live, tl.load(record + ROW.position, inside, 0), -1)
+    last = tl.max(position, 0)
+    used = (last + records.SPLIT) // records.SPLIT
+    if tl.program_id(2) >= used:
+        return
+
+    # These are the same for every live row of a lane.
+    cached = tl.max(tl.where(live, tl.load(record + ROW.cached, inside, 0), 0), 0)
+    first = tl.max(tl.where(live, tl.load(record + ROW.branch, inside, 0), 0), 0)
+    pages = page_table + tl.max(slot, 0) * TABLE_WIDTH
+    HEAD_STRIDE: tl.constexpr = records.PAGE * DIM
+    in_page = pool + (layer * 2 * KV_HEADS + kv_head) * HEAD_STRIDE
+    in_branch = branch + ((layer_row + first - cached).to(tl.int64) * (2 * KV_HEADS) + kv_head) * DIM
+
+    dim = tl.arange(0, PADDED_DIM)[None, :]
+    at = (row * HEADS + kv_head * GROUP + index % GROUP)[:, None] * DIM + dim
+    mask = live[:, None] & (dim < DIM)
+    q = tl.load(query + at, mask, 0.0)
+
+    PART: tl.constexpr = QUERIES * (PADDED_DIM + 2)
+    shared, own = tl.program_id(0) * KV_HEADS + kv_head, tl.arange(0, QUERIES)
+    parts = partials + shared.to(tl.int64) * (SPLITS * PART)
+    sums_at, top_at = own[:, None] * PADDED_DIM + dim, QUERIES * PADDED_DIM + own
+    sharers = tl.minimum(used, tl.num_programs(2))
+
+    top = tl.full((QUERIES,), FLOOR, tl.float32)
+    total, sums = tl.zeros((QUERIES,), tl.float32), tl.zeros((QUERIES, PADDED_DIM), tl.float32)
+    for split in range(tl.program_id(2), used, tl.num_programs(2)):
+        part_top, part_total, part_sums = _attend_split(
+            q,
+            position,
+            split * records.SPLIT,
+            last,
+            cached,
+            pages,
+            in_page,
+            in_branch,
+            LAYERS * 2 * KV_HEADS * HEAD_STRIDE,
+            KV_HEADS,
+            DIM,
+            BLOCK,
+        )
+        if sharers == 1:
+            top, total, sums = _merge(top, total, sums, part_top, part_total, part_sums)
+        else:
+            tl.store(parts + split * PART + sums_at, part_sums, live[:, None])
+            tl.store(parts + split * PART + top_at, part_top)
+            tl.store(parts + split * PART + top_at + QUERIES, part_total)
+
+    finishes = sharers == 1
+    if sharers > 1:
+        finishes = arrives_last(arrivals + shared, sharers)
+        for split in range(tl.where(finishes, used, 0)):
+            part = parts + split * PART
+            top, total, sums = _merge(
+                top,
+                total,
+                sums,
+                tl.load(part + top_at, cache_modifier=".cg"),
+                tl.load(part + top_at + QUERIES, cache_modifier=".cg"),
+                tl.load(part + sums_at, live[:, None], 0.0, cache_modifier=".cg"),
+            )
+    if finishes:
+        tl.store(out + at, (sums / total[:, None]).to(out.dtype.element_ty), mask)

@@ -1,0 +1,38 @@
+"""Copies kept rows from the branch into pages."""
+
+import triton
+import triton.language as tl
+
+from plugins import records
+from plugins.cuda.words import MOVE
+
+
+@triton.jit
+def commit(
+    moves: tl.tensor,
+    branch: tl.tensor,
+    pool: tl.tensor,
+    page_table: tl.tensor,
+    BRANCH_ROWS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    TABLE_WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Grid: rows of a move, layers, lanes."""
+    index, layer = tl.program_id(0), tl.program_id(1).to(tl.int64)
+    move = moves + tl.program_id(2) * MOVE.words
+    if index >= tl.load(move + MOVE.count):
+        return
+    position = tl.load(move + MOVE.position) + index
+    pages = page_table + tl.load(move + MOVE.slot) * TABLE_WIDTH
+    page = tl.load(pages + position // records.PAGE).to(tl.int64)
+
+    SIZE: tl.constexpr = 2 * KV_HEADS * DIM  # one position's keys and values in one layer
+    source = branch + (layer * BRANCH_ROWS + tl.load(move + MOVE.branch) + index) * SIZE
+    layer_start = (page * tl.num_programs(1) + layer) * (SIZE * records.PAGE)
+    target = pool + layer_start + position % records.PAGE * DIM
+    for start in tl.static_range(0, SIZE, BLOCK):
+        at = start + tl.arange(0, BLOCK)
+        values = tl.load(source + at, at < SIZE)
+        tl.store(target + at // DIM * (records.PAGE * DIM) + at % DIM, values, at < SIZE)

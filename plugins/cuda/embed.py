@@ -1,0 +1,33 @@
+"""Looks up each row's token, and readies it for the first norm."""
+
+import triton
+import triton.language as tl
+
+from plugins.cuda.words import ROW
+
+
+@triton.jit
+def embed(
+    rows: tl.tensor,
+    table: tl.tensor,
+    out: tl.tensor,
+    next_gain: tl.tensor,
+    next_x: tl.tensor,
+    squares: tl.tensor,
+    HIDDEN: tl.constexpr,
+    TILE: tl.constexpr,
+    SQUARES: tl.constexpr,
+) -> None:
+    """Grid: rows."""
+    row = tl.program_id(0)
+    if tl.load(rows + row * ROW.words + ROW.slot) < 0:
+        return
+    token = tl.load(rows + row * ROW.words + ROW.token).to(tl.int64)
+    tile = tl.arange(0, SQUARES)
+    column = tile[:, None] * TILE + tl.arange(0, TILE)[None, :]
+    inside = column < HIDDEN
+    x = tl.load(table + token * HIDDEN + column, inside, 0.0).to(tl.float32)
+    tl.store(out + row * HIDDEN + column, x, inside)
+    gained = x * tl.load(next_gain + column, inside, 0.0)
+    tl.store(next_x + row * HIDDEN + column, gained.to(next_x.dtype.element_ty), inside)
+    tl.store(squares + row * SQUARES + tile, tl.sum(x * x, 1))

@@ -1,0 +1,61 @@
+"""Rotates queries and keys, and writes keys and values to the branch."""
+
+import triton
+import triton.language as tl
+
+from plugins.cuda.words import ROW
+
+
+@triton.jit
+def _load_gains(query_gain: tl.tensor, key_gain: tl.tensor, is_query: tl.tensor, index: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return tl.where(is_query, tl.load(query_gain + index, mask, 0.0), tl.load(key_gain + index, mask, 0.0))
+
+
+@triton.jit
+def rope(
+    rows: tl.tensor,
+    qkv: tl.tensor,
+    table: tl.tensor,
+    query_gain: tl.tensor,
+    key_gain: tl.tensor,
+    query: tl.tensor,
+    branch: tl.tensor,
+    layer_row: tl.tensor,  # the layer's first row in the branch
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    EPS: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Grid: rows, blocks of heads. Query, key and value heads are counted as one run."""
+    row = tl.program_id(0)
+    record = rows + row * ROW.words
+    if tl.load(record + ROW.slot) < 0:
+        return
+    position = tl.load(record + ROW.position)
+    head = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[:, None]
+    index = tl.arange(0, PADDED_DIM // 2)[None, :]
+    within = index < DIM // 2
+    inside = (head < HEADS + 2 * KV_HEADS) & within
+    is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
+
+    source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * DIM + index
+    raw_left, raw_right = tl.load(source, inside, 0.0), tl.load(source + DIM // 2, inside, 0.0)
+    left, right = raw_left, raw_right
+    if query_gain is not None:
+        scale = tl.rsqrt(tl.sum(left * left + right * right, 1) / DIM + EPS)[:, None]
+        left = left * scale * _load_gains(query_gain, key_gain, is_query, index, within)
+        right = right * scale * _load_gains(query_gain, key_gain, is_query, index + DIM // 2, within)
+    cos = tl.load(table + position * DIM + index, within, 0.0)
+    sin = tl.load(table + position * DIM + DIM // 2 + index, within, 0.0)
+    new_left = tl.where(is_value, raw_left, left * cos - right * sin).to(tl.float16)
+    new_right = tl.where(is_value, raw_right, right * cos + left * sin).to(tl.float16)
+
+    to_query = query + (row * HEADS + head) * DIM + index
+    tl.store(to_query, new_left, inside & is_query)
+    tl.store(to_query + DIM // 2, new_right, inside & is_query)
+    at = layer_row + tl.load(record + ROW.branch) + position - tl.load(record + ROW.cached)
+    to_branch = branch + (at.to(tl.int64) * (2 * KV_HEADS) + head - HEADS) * DIM + index
+    tl.store(to_branch, new_left, inside & ~is_query)
+    tl.store(to_branch + DIM // 2, new_right, inside & ~is_query)

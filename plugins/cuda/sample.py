@@ -1,0 +1,254 @@
+"""From logits to a token, in three kernels: score, summarise, draw.
+
+The first and last spread each row over the GPU in blocks of the vocabulary. A program's first grid
+index is its row of logits; scores and draws are indexed like the target's rows.
+"""
+
+import triton
+import triton.language as tl
+
+from plugins.cuda.arrival import arrives_last
+from plugins.cuda.cut import find_cut
+from plugins.cuda.noise import log_probability, uniform
+from plugins.cuda.words import DRAW, LANE, PURPOSE, REQUEST, ROW, load_float, store_float, store_row
+
+# `summaries` is [rows of logits, these six, SLOTS]: what each block found. SLOTS is the number of
+# blocks, rounded up to a power of two.
+TOP, BEST, MASS = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+RAW_TOP, RAW_MASS, BROKEN = tl.constexpr(3), tl.constexpr(4), tl.constexpr(5)
+FINDINGS = tl.constexpr(6)
+
+
+@triton.jit
+def _locate(
+    lanes: tl.tensor, k: tl.tensor, step: tl.tensor, DRAFT: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """This program's lane record, place in the lane, row, and whether there is anything to do."""
+    if DRAFT:
+        index, place = tl.program_id(0), step
+    else:
+        index, place = tl.program_id(0) // (k + 1), tl.program_id(0) % (k + 1)
+    lane = lanes + index * LANE.words
+    depth = tl.load(lane + LANE.depth)
+    rows = tl.minimum(depth, tl.load(lane + LANE.steps)) if DRAFT else depth + 1
+    return lane, place, index * (k + 1) + place, (tl.load(lane + LANE.slot) >= 0) & (place < rows)
+
+
+@triton.jit
+def _top_and_mass(tops: tl.tensor, masses: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    top = tl.max(tops, 0)
+    return top, tl.sum(tl.where(tops > -float("inf"), masses * tl.exp(tops - top), 0.0), 0)
+
+
+@triton.jit
+def first_best(keys: tl.tensor, tokens: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The greatest key, and the lowest token that has it."""
+    best = tl.max(keys, 0)
+    return best, tl.min(tl.where(keys == best, tokens, 0x7FFFFFFF), 0)
+
+
+@triton.jit
+def _penalise(
+    x: tl.tensor, seen: tl.tensor, token: tl.tensor, request: tl.tensor, own_row: tl.tensor, place: tl.tensor
+) -> tl.tensor:
+    """A row's history is the request's counts and the drafts before it."""
+    for earlier in range(place):
+        seen += tl.where(token == tl.load(own_row - earlier * ROW.words + ROW.token), 2, 0)
+    repetition, times = load_float(request + REQUEST.repetition), (seen >> 1).to(tl.float32)
+    x = tl.where(seen > 0, tl.where(x > 0, x / repetition, x * repetition), x)
+    x -= load_float(request + REQUEST.frequency) * times
+    return x - tl.where(times > 0, load_float(request + REQUEST.presence), 0.0)
+
+
+@triton.jit
+def score(
+    lanes: tl.tensor,
+    requests: tl.tensor,
+    rows: tl.tensor,
+    logits: tl.tensor,
+    counts: tl.tensor,
+    bias: tl.tensor,
+    masks: tl.tensor,
+    scores: tl.tensor,
+    summaries: tl.tensor,
+    maxima: tl.tensor,  # [rows of logits, blocks, GROUPS]
+    k: tl.tensor,
+    step: tl.tensor,
+    DRAFT: tl.constexpr,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SLOTS: tl.constexpr,
+    GROUPS: tl.constexpr,
+) -> None:
+    """Grid: rows of logits, blocks. Applies bias, penalties, temperature and masks."""
+    lane, place, row, live = _locate(lanes, k, step, DRAFT)
+    if not live:
+        return
+    source, block, slot = tl.program_id(0), tl.program_id(1), tl.load(lane + LANE.slot)
+    request = requests + slot * REQUEST.words
+    token = block * BLOCK + tl.arange(0, BLOCK)
+    inside = token < VOCAB
+    summary = summaries + source * (FINDINGS * SLOTS) + block
+
+    # Non-finite logits count as zero, so that a broken draft still proposes from a distribution.
+    x = tl.load(logits + source * VOCAB + token, inside, 0.0)
+    finite = tl.abs(x) < float("inf")
+    x = tl.where(inside, tl.where(finite, x, 0.0), -float("inf"))
+    tl.store(summary + BROKEN * SLOTS, tl.max(tl.where(finite, 0.0, 1.0), 0))
+    if not DRAFT:  # noqa: SIM102, as this test is settled at compile time and the next is not
+        if tl.load(request + REQUEST.logprobs) >= 0:
+            raw_top, raw_mass = _top_and_mass(x, 1.0)
+            tl.store(summary + RAW_TOP * SLOTS, raw_top)
+            tl.store(summary + RAW_MASS * SLOTS, raw_mass)
+
+    if tl.load(request + REQUEST.biased) != 0:
+        x += tl.load(bias + slot * VOCAB + token, inside, 0.0)
+    if tl.load(request + REQUEST.penalised) != 0:
+        seen = tl.load(counts + slot * VOCAB + token, inside, 0)
+        x = _penalise(x, seen, token, request, rows + row * ROW.words, place)
+    if tl.load(lane + LANE.masked) != 0:
+        words = tl.load(masks + row * ((VOCAB + 31) // 32) + (token >> 5), inside, 0)
+        x = tl.where((words >> (token & 31)) & 1 != 0, x, -float("inf"))
+    if tl.load(request + REQUEST.length) + place < tl.load(request + REQUEST.min_length):
+        for stop in range(tl.load(request + REQUEST.stop_count)):
+            x = tl.where(token == tl.load(request + REQUEST.stops + stop), -float("inf"), x)
+
+    temperature = load_float(request + REQUEST.temperature)
+    if temperature > 0:
+        x = x / temperature
+        tl.store(scores + row * VOCAB + token, x, inside)
+        _, mass = _top_and_mass(x, 1.0)
+        tl.store(summary + MASS * SLOTS, mass)
+        # Groups interleave, because likely tokens tend to have neighbouring ids.
+        groups = maxima + (source * tl.num_programs(1) + block) * GROUPS + tl.arange(0, GROUPS)
+        tl.store(groups, tl.max(tl.reshape(x, (BLOCK // GROUPS, GROUPS)), 0))
+    top, best = first_best(x, token)
+    tl.store(summary + TOP * SLOTS, top)
+    tl.store(summary + BEST * SLOTS, best.to(tl.float32))  # exact below 2^24
+
+
+@triton.jit
+def summarise(
+    lanes: tl.tensor,
+    requests: tl.tensor,
+    scores: tl.tensor,
+    draws: tl.tensor,
+    summaries: tl.tensor,
+    maxima: tl.tensor,
+    kept: tl.tensor,  # [rows of logits, VOCAB]
+    k: tl.tensor,
+    step: tl.tensor,
+    DRAFT: tl.constexpr,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SLOTS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """Grid: rows of logits. Writes each row's draw, with the top token as its token."""
+    lane, _, row, live = _locate(lanes, k, step, DRAFT)
+    if not live:
+        return
+    BLOCKS: tl.constexpr = (VOCAB + BLOCK - 1) // BLOCK
+    source, block = tl.program_id(0), tl.arange(0, SLOTS)
+    request, draw = requests + tl.load(lane + LANE.slot) * REQUEST.words, draws + row * DRAW.words
+    summary, exists = summaries + source * (FINDINGS * SLOTS) + block, block < BLOCKS
+
+    tops = tl.load(summary + TOP * SLOTS, exists, -float("inf"))
+    top, token = first_best(tops, tl.load(summary + BEST * SLOTS, exists, 0.0).to(tl.int32))
+    usable = tl.abs(top) < float("inf")
+    broken = tl.max(tl.load(summary + BROKEN * SLOTS, exists, 0.0), 0) > 0
+    tl.store(draw + DRAW.token, tl.where(usable, token, 0))
+    tl.store(draw + DRAW.broken, (broken | ~usable).to(tl.int32))
+    if not DRAFT:  # noqa: SIM102
+        if tl.load(request + REQUEST.logprobs) >= 0:
+            raw_top, raw_mass = _top_and_mass(
+                tl.load(summary + RAW_TOP * SLOTS, exists, -float("inf")),
+                tl.load(summary + RAW_MASS * SLOTS, exists, 0.0),
+            )
+            store_float(draw + DRAW.raw_log_total, raw_top + tl.log(raw_mass))
+
+    cut, log_total = tl.full((), float("inf"), tl.float32), top
+    if usable & (load_float(request + REQUEST.temperature) > 0):
+        _top, mass = _top_and_mass(tops, tl.load(summary + MASS * SLOTS, exists, 0.0))
+        cut, mass = find_cut(
+            request,
+            scores + row * VOCAB,
+            maxima + source * (BLOCKS * GROUPS),
+            kept + source * VOCAB,
+            top,
+            mass,
+            VOCAB,
+            BLOCKS * GROUPS,
+            TILE,
+        )
+        log_total = top + tl.log(mass)
+    store_float(draw + DRAW.cut, cut)
+    store_float(draw + DRAW.log_total, log_total)
+
+
+@triton.jit
+def draw(
+    lanes: tl.tensor,
+    requests: tl.tensor,
+    rows: tl.tensor,
+    scores: tl.tensor,
+    draws: tl.tensor,
+    draft_scores: tl.tensor,
+    draft_draws: tl.tensor,
+    draft_rows: tl.tensor,
+    winners: tl.tensor,  # [rows of logits, key and token, SLOTS]
+    arrivals: tl.tensor,
+    k: tl.tensor,
+    step: tl.tensor,
+    DRAFT: tl.constexpr,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SLOTS: tl.constexpr,
+) -> None:
+    """Grid: rows of logits, blocks. Replaces the top token by the Gumbel argmax, if sampling."""
+    lane, place, row, live = _locate(lanes, k, step, DRAFT)
+    source, block, slot = tl.program_id(0), tl.program_id(1), tl.load(lane + LANE.slot)
+    request, own = requests + tl.maximum(slot, 0) * REQUEST.words, draws + row * DRAW.words
+    position, chosen = tl.load(request + REQUEST.length) + place, tl.load(own + DRAW.token)
+
+    finishes = block == 0
+    if live & (load_float(request + REQUEST.temperature) > 0):
+        token = block * BLOCK + tl.arange(0, BLOCK)
+        at, inside = row * VOCAB + token, token < VOCAB
+        weight = log_probability(tl.load(scores + at, inside, -float("inf")), own)
+        judges = (tl.load(lane + LANE.rejection) != 0) & (place < tl.load(lane + LANE.depth))
+        purpose = tl.where(judges, PURPOSE.draft if DRAFT else PURPOSE.redraw, PURPOSE.token)
+        if draft_scores is not None:  # noqa: SIM102
+            if judges:
+                proposed = tl.load(draft_scores + at, inside, -float("inf"))
+                left = tl.exp(weight) - tl.exp(log_probability(proposed, draft_draws + row * DRAW.words))
+                weight = tl.log(tl.maximum(left, 0.0))
+        key, winner = first_best(weight - tl.log(-tl.log(uniform(request, purpose, position, token))), token)
+
+        entries = winners + source * (2 * SLOTS)
+        tl.store(entries + block, key)
+        tl.store(entries + SLOTS + block, winner.to(tl.float32))
+        finishes = arrives_last(arrivals + source, tl.num_programs(1))
+        if finishes:
+            entry = tl.arange(0, SLOTS)
+            exists = entry < tl.num_programs(1)
+            key, winner = first_best(
+                tl.load(entries + entry, exists, -float("inf"), cache_modifier=".cg"),
+                tl.load(entries + SLOTS + entry, exists, 0.0, cache_modifier=".cg").to(tl.int32),
+            )
+            # Nothing is left of p - q only if they are equal to rounding; the top token stays.
+            chosen = tl.where(key > -float("inf"), winner, chosen)
+            tl.store(own + DRAW.token, chosen)
+
+    if DRAFT:
+        tl.store(rows + (row + 1) * ROW.words + ROW.token, chosen, finishes & live)
+        store_row(
+            draft_rows + source * ROW.words,
+            tl.where(place + 1 < tl.load(lane + LANE.steps), slot, -1),
+            position,
+            chosen,
+            tl.load(request + REQUEST.draft_length),
+            row - place,
+            finishes,
+        )

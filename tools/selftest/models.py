@@ -1,0 +1,129 @@
+"""Models made on the spot: tiny random ones, lookup tables, and the shapes of real ones."""
+
+import functools
+import zlib
+
+import numpy as np
+from msgspec.structs import replace
+
+from graphs.architecture import Architecture
+from graphs.quantize import Stored, quantize
+from graphs.rope import Rope
+from graphs.spec import Format, Model, Spec
+from graphs.weights import Weight, WeightSource, all_weights, with_rope_tables
+
+# Sizes that divide by no tile, so that every edge is crossed.
+TINY = Architecture(
+    family="llama",
+    vocab=100,
+    hidden=72,
+    intermediate=60,
+    layers=2,
+    heads=6,
+    kv_heads=2,
+    head_dim=24,
+    context=4096,
+    qkv_bias=True,
+    output_bias=True,
+    mlp_bias=True,
+    qk_norm=True,
+)
+LLAMA_1B = Architecture(
+    family="llama",
+    vocab=128256,
+    hidden=2048,
+    intermediate=8192,
+    layers=16,
+    heads=32,
+    kv_heads=8,
+    head_dim=64,
+    context=131072,
+    eps=1e-5,
+    rope=Rope("llama3", 500000.0, 32.0, 8192),
+    tied=True,
+)
+LLAMA_8B = replace(
+    LLAMA_1B,
+    hidden=4096,
+    intermediate=14336,
+    layers=32,
+    head_dim=128,
+    rope=Rope("llama3", 500000.0, 8.0, 8192),
+    tied=False,
+)
+
+_DISTINCT_ROWS = 1021  # a larger matrix repeats these; a prime, so that no two tiles are alike
+
+
+def make_spec(
+    target: Architecture,
+    draft: Architecture | None,
+    format: Format = "bf16",
+    batches: tuple[int, ...] = (1, 2, 4),
+    ks: tuple[int, ...] = (0, 2, 4),
+    chunk_sizes: tuple[int, ...] = (8, 32),
+    max_context: int = 64,
+) -> Spec:
+    drafter = Model("draft", draft, format) if draft else None
+    return Spec(Model("target", target, format), drafter, batches, ks, chunk_sizes, max_context)
+
+
+def random_weights(spec: Spec) -> WeightSource:
+    """Seeded by a weight's name without its model, so a shallower draft half agrees with its target."""
+    weights = all_weights(spec)
+
+    def fetch(name: str) -> Stored:
+        weight, seed = weights[name], zlib.crc32(name.partition(".")[2].encode())
+        if weight.matrix and weight.shape[0] * weight.shape[1] > 1 << 21:
+            return _large_matrix(weight.shape, weight.format, _spread(name, weight))
+        noise = np.random.default_rng(seed).standard_normal(weight.shape, np.float32)
+        values = 1 + 0.2 * noise if name.endswith("gain") else _spread(name, weight) * noise
+        return quantize(values, weight.format)
+
+    return with_rope_tables(spec, fetch)
+
+
+def _spread(name: str, weight: Weight) -> float:
+    if not weight.matrix:
+        return 0.1
+    gain = 3.0 if name.endswith(("embed", "head")) else 0.3 if name.endswith(("output", "down")) else 1
+    return float(gain * weight.shape[1] ** -0.5)
+
+
+@functools.lru_cache(maxsize=6)
+def _large_matrix(shape: tuple[int, ...], format: Format, spread: float) -> Stored:
+    """Layers of a real model's size share their values: drawing eight billion would take minutes."""
+    noise = np.random.default_rng(shape).standard_normal((_DISTINCT_ROWS, shape[1]), np.float32)
+    rows = np.arange(shape[0]) % _DISTINCT_ROWS
+    values, scales = quantize(spread * noise, format)
+    return Stored(values[rows], None if scales is None else scales[rows])
+
+
+STATES = 16
+
+
+def table_architecture(vocab: int) -> Architecture:
+    return Architecture("llama", vocab, STATES, 16, 1, 1, 1, 16, context=4096, eps=0.0)
+
+
+def table_weights(spec: Spec, target: np.ndarray, draft: np.ndarray) -> WeightSource:
+    """Models whose logits after token t are row t % STATES of a [STATES, vocab] table.
+
+    The layers add nothing to a one-hot embedding, which the last norm leaves as it is.
+    """
+    weights, tables = all_weights(spec), {"target": target, "draft": draft}
+
+    def fetch(name: str) -> Stored:
+        role, _, part = name.partition(".")
+        weight = weights[name]
+        if part == "embed":
+            values = np.eye(STATES)[np.arange(spec.vocab) % STATES]
+        elif part == "head":
+            values = np.broadcast_to(tables[role], (STATES, spec.vocab)).T
+        elif part.endswith(("gain", "qkv")):
+            values = np.full(weight.shape, STATES**-0.5)
+        else:
+            values = np.zeros(weight.shape)
+        return quantize(values.astype(np.float32), weight.format)
+
+    return with_rope_tables(spec, fetch)

@@ -1,0 +1,350 @@
+"""The one suite that every back end passes: tolerances against the reference, bits against itself.
+
+Checks are kept short, because CI runs the GPU kernels through them in an interpreter.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.testing import assert_allclose, assert_array_equal, assert_equal
+
+from graphs.backends import no_progress
+from graphs.buffers import declare
+from graphs.rig import ENDLESS, Lane, Rig, emitted
+from graphs.runner import empty_plan
+from graphs.sampling import Sampling
+from graphs.selfcheck import check_equality, first_logits, relative_error
+from graphs.spec import Bucket
+from plugins.records import PAGE, Status
+from tools.selftest import models
+from tools.selftest.harness import Harness, Subject
+from tools.selftest.models import STATES, TINY
+
+Check = Callable[[Harness], None]
+CHECKS: list[Check] = []
+_CLOSE = 0.03  # of the logits' spread; bf16 activations cost a fifth of this
+
+
+def check(function: Check) -> Check:
+    CHECKS.append(function)
+    return function
+
+
+def _table(name: str, target: np.ndarray, draft: np.ndarray) -> Subject:
+    shape = models.table_architecture(target.shape[-1])
+    spec = models.make_spec(shape, shape, batches=(1, 4), ks=(0, 4), chunk_sizes=(16,))
+    return Subject(name, spec, partial(models.table_weights, target=target, draft=draft))
+
+
+def _counting(wrong_after: int | None) -> np.ndarray:
+    table = 4 * np.roll(np.eye(STATES), 1, axis=1)
+    if wrong_after is not None:
+        table[wrong_after, 0] = 8
+    return table
+
+
+_noise = np.random.default_rng(0).standard_normal((2, STATES, STATES))
+PAIR = Subject(
+    "pair",
+    models.make_spec(TINY, replace(TINY, layers=1), batches=(1, 4), ks=(0, 2), max_context=32),
+    models.random_weights,
+)
+# Past one split of positions, one split of a product's inputs, and one tile of the vocabulary.
+WIDE = Subject(
+    "wide",
+    models.make_spec(
+        replace(TINY, vocab=4500, intermediate=1030, layers=1, heads=2, kv_heads=1, tied=True),
+        None,
+        batches=(8,),
+        ks=(0,),
+        chunk_sizes=(64,),
+        max_context=288,
+    ),
+    models.random_weights,
+)
+# The target counts upwards; so does the draft, but for saying 0 after 7.
+COUNTING = _table("counting", _counting(None), _counting(7))
+CHATTER = _table("chatter", 1.5 * _noise[0], 1.5 * _noise[0] + 0.7 * _noise[1])
+CONSTANT = _table(
+    "constant", np.array([3, 2.5, 2] + [0] * (STATES - 3)), np.array([60] + [0] * (STATES - 1))
+)
+DEEP, DEEP_BATCH = Bucket(1, 4, True), Bucket(4, 4, True)
+
+MIXED = [
+    Sampling(max_tokens=7, repetition_penalty=1.3, logit_bias=((3, 1.5), (5, -100.0)), logprobs=3),
+    Sampling(max_tokens=7, temperature=0.8, top_k=6, top_p=0.9, seed=1, frequency_penalty=0.6),
+    Sampling(max_tokens=7, temperature=1.2, min_p=0.1, seed=2**63 + 5, choice=1, logprobs=0),
+    Sampling(
+        max_tokens=7,
+        temperature=1.0,
+        seed=3,
+        presence_penalty=0.5,
+        min_tokens=4,
+        stop_tokens=tuple(range(0, STATES, 2)),
+    ),
+]
+
+
+def _ending_in(last: int, length: int) -> np.ndarray:
+    return (np.arange(last - length + 1, last + 1) % STATES).astype(np.int32)
+
+
+def _run(rig: Rig, bucket: Bucket, slots: Sequence[int]) -> list[tuple[list[int], np.ndarray]]:
+    """Runs loaded requests to their ends: each one's tokens and logprob records."""
+    tokens: list[list[int]] = [[] for _ in slots]
+    logprobs: list[list[np.ndarray]] = [[] for _ in slots]
+    for _ in range(rig.spec.max_context):
+        results = rig.round(bucket, [Lane(slot) for slot in slots])
+        reported = rig.runner.logprobs(bucket)
+        live = np.flatnonzero(results["slot"] >= 0)
+        for lane in live:
+            tokens[lane] += emitted(results[lane])
+            logprobs[lane].append(reported[lane, : results[lane]["emitted"]])
+        if results["status"][live].all():
+            break
+    return [(own, np.concatenate(records)) for own, records in zip(tokens, logprobs, strict=True)]
+
+
+def _lengths(result: np.void) -> tuple[int, int, int]:
+    return int(result["length"]), int(result["target_length"]), int(result["draft_length"])
+
+
+def _write_nan(rig: Rig, buffer: str, rows: Sequence[int] | np.ndarray | None = None) -> None:
+    shape, dtype = declare(rig.spec, rig.runner.pages)[buffer]
+    nans = np.full(shape[1:], np.nan, dtype)
+    for row in range(shape[0]) if rows is None else rows:
+        rig.device.write(buffer, nans, int(row) * nans.size)
+
+
+@check
+def both_models_agree_with_the_reference(harness: Harness) -> None:
+    with harness.with_oracle(PAIR) as (rig, oracle):
+        for ours, truth in zip(first_logits(rig), first_logits(oracle), strict=True):
+            assert_allclose(relative_error(ours, truth), 0, atol=_CLOSE)
+
+
+@check
+def a_long_context_and_wide_matrices_agree_with_the_reference(harness: Harness) -> None:
+    prompt = np.random.default_rng(0).integers(WIDE.spec.vocab, size=262, dtype=np.int32)
+    logits = []
+    with harness.with_oracle(WIDE) as rigs:
+        for rig in rigs:
+            rig.start(0, prompt)
+            logits.append(rig.plain(0, 1)[1])
+    assert_allclose(relative_error(*logits), 0, atol=_CLOSE)
+
+
+@check
+def every_bucket_and_chunk_gives_the_same_logit_bits(harness: Harness) -> None:
+    with harness.rig(PAIR) as rig:
+        assert_equal(check_equality(rig, no_progress).unequal, [])
+
+
+@check
+def speculation_changes_no_token_or_logprob_in_a_mixed_batch(harness: Harness) -> None:
+    outputs = []
+    with harness.rig(CHATTER) as rig:
+        for bucket, slots in ((Bucket(4, 0, False), [0, 1, 2, 3]), (DEEP_BATCH, [2, 0, 3, 1])):
+            for slot in slots:
+                rig.start(slot, _ending_in(slot, 2), MIXED[slot])
+            outputs.append(dict(zip(slots, _run(rig, bucket, slots), strict=True)))
+    plain, drafted = outputs
+    for slot, sampling in enumerate(MIXED):
+        assert_equal(drafted[slot][0], plain[slot][0])
+        if sampling.logprobs is not None:
+            assert_array_equal(drafted[slot][1]["logprob"], plain[slot][1]["logprob"])
+    assert len(plain[3][0]) > 4 and all(token % 2 for token in plain[3][0][:4]), "min_tokens"
+
+
+@check
+def both_verifiers_pick_the_references_tokens(harness: Harness) -> None:
+    outputs = []
+    with harness.with_oracle(CHATTER) as rigs:
+        for rig in rigs:
+            for slot, sampling in enumerate(MIXED):
+                rig.start(slot, _ending_in(9, 3), replace(sampling, rejection=slot != 2))
+            outputs.append(_run(rig, DEEP_BATCH, range(4)))
+    ours, truth = outputs
+    assert_equal([tokens for tokens, _ in ours], [tokens for tokens, _ in truth])
+    (_, reported), (_, expected) = ours[0], truth[0]
+    assert_array_equal(reported["top_tokens"][:, :3], expected["top_tokens"][:, :3])
+    assert_allclose(reported["top_logprobs"][:, :3], expected["top_logprobs"][:, :3], atol=1e-3)
+    assert_allclose(reported["logprob"], expected["logprob"], atol=1e-3)
+
+
+@check
+def filters_keep_what_a_sort_would_keep(harness: Harness) -> None:
+    # temperature, top-k, top-p, min-p. The hot rows keep more than one tile of candidates.
+    settings = [
+        (1.0, 50, 1.0, 0.0),
+        (0.7, 0, 0.9, 0.0),
+        (1.0, 0, 1.0, 0.05),
+        (2.0, 400, 0.8, 0.01),
+        (50.0, 0, 0.97, 0.0),
+        (1.0, 4400, 1.0, 0.0),
+        (1.0, 0, 1e-9, 0.0),
+        (1.5, 0, 0.5, 0.02),
+    ]
+    bucket = Bucket(8, 0, False)
+    with harness.rig(WIDE) as rig:
+        for slot, (temperature, top_k, top_p, min_p) in enumerate(settings):
+            sampling = Sampling(
+                max_tokens=9, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p
+            )
+            rig.start(slot, _ending_in(slot, 1), replace(sampling, logprobs=20))
+        results = rig.round(bucket, [Lane(slot) for slot in range(8)])
+        logits, reported = rig.logits(bucket)[:, 0], rig.runner.logprobs(bucket)[:, 0]
+        scores, draws = rig.device.read("target.scores", 8), rig.device.read("target.draws", 8)
+    for row, (temperature, top_k, top_p, min_p) in enumerate(settings):
+        assert_allclose(scores[row], logits[row] / temperature, rtol=1e-6)
+        ranked = np.sort(scores[row].astype(np.float64))[::-1]
+        weights = np.exp(ranked - ranked[0])
+        mass = weights[weights >= min_p][: top_k or None].cumsum()
+        count = len(mass) if top_p == 1 else int((mass < top_p * mass[-1]).sum()) + 1
+        assert_equal(int((scores[row] >= draws[row]["cut"]).sum()), count, f"row {row}")
+        assert_allclose(draws[row]["log_total"], ranked[0] + np.log(mass[count - 1]), atol=1e-4)
+        assert scores[row, emitted(results[row])[0]] >= draws[row]["cut"], f"row {row}"
+        assert_array_equal(reported[row]["top_tokens"], np.argsort(-logits[row], kind="stable")[:20])
+
+
+@check
+def cache_lengths_follow_what_was_accepted(harness: Harness) -> None:
+    # Ten tokens so far and K=4. The prompt's last token decides how many drafts are right.
+    cases = [
+        (7, ENDLESS, 0, (11, 10, 10), Status.RUNNING),
+        (5, ENDLESS, 2, (13, 12, 12), Status.RUNNING),
+        (9, ENDLESS, 4, (15, 14, 13), Status.RUNNING),
+        (9, Sampling(max_tokens=4), 4, (14, 14, 13), Status.LENGTH),
+        (9, Sampling(max_tokens=5), 4, (15, 14, 13), Status.LENGTH),
+        (9, Sampling(max_tokens=2), 2, (12, 12, 11), Status.LENGTH),
+        (9, Sampling(max_tokens=9, stop_tokens=(10,)), 1, (11, 11, 11), Status.STOPPED),
+        (9, Sampling(max_tokens=9, stop_tokens=(11,)), 2, (12, 12, 12), Status.STOPPED),
+        (9, Sampling(max_tokens=9, stop_tokens=(12,)), 3, (13, 13, 13), Status.STOPPED),
+        (9, Sampling(max_tokens=9, stop_tokens=(13,)), 4, (14, 14, 13), Status.STOPPED),
+        (9, Sampling(max_tokens=9, stop_tokens=(14,)), 4, (15, 14, 13), Status.STOPPED),
+        (5, Sampling(max_tokens=9, stop_tokens=(8,)), 2, (13, 12, 12), Status.STOPPED),
+    ]
+    with harness.rig(COUNTING) as rig:
+        for group in (cases[:4], cases[4:8], cases[8:]):
+            for slot, (last, sampling, *_) in enumerate(group):
+                rig.load(slot, _ending_in(last, 10), sampling)
+            results = rig.round(DEEP_BATCH, [Lane(slot) for slot in range(4)])
+            moved = [rig.device.read(f"{role}.moves", 4)["count"] for role in ("target", "draft")]
+            for lane, (last, _, accepted, lengths, status) in enumerate(group):
+                result = results[lane]
+                found = (result["accepted"], _lengths(result), result["status"])
+                assert_equal(found, (accepted, lengths, status))
+                assert_equal(emitted(result), list(range(last + 1, last + 1 + lengths[0] - 10)))
+                assert_equal((moved[0][lane], moved[1][lane]), (lengths[1] - 9, lengths[2] - 9))
+
+
+@check
+def the_draft_repairs_itself_or_stands_aside(harness: Harness) -> None:
+    with harness.rig(COUNTING) as rig:
+        for slot in range(4):
+            rig.load(slot, _ending_in(9, 10), drafting=slot != 3)
+        first = rig.round(DEEP_BATCH, [Lane(0), Lane(1, depth=0), Lane(2, drafts=[10, 3]), Lane(3)])
+        second = rig.round(DEEP_BATCH, [Lane(0, depth=0), Lane(1, depth=2), Lane(2), Lane(3)])
+    assert_equal([*map(_lengths, first)], [(15, 14, 13), (11, 10, 10), (12, 11, 9), (11, 10, 0)])
+    assert_equal([*map(_lengths, second)], [(16, 15, 15), (14, 13, 12), (13, 12, 9), (12, 11, 0)])
+
+
+@check
+def a_repaired_draft_has_the_cache_that_a_prefill_gives(harness: Harness) -> None:
+    bucket, prompt = Bucket(1, 2, True), _ending_in(9, PAGE - 2)
+    with harness.rig(PAIR) as rig:
+        # Forcing one token makes every draft right, so each round starts two behind.
+        rig.start(0, prompt, replace(ENDLESS, logit_bias=((7, 100.0),)))
+        tokens = [token for _ in range(2) for token in emitted(rig.round(bucket, [Lane(0)])[0])]
+        assert_equal(tokens, [7] * 6)
+        rig.start(1, np.concatenate([prompt, tokens]).astype(np.int32))
+        rig.round(Bucket(4, 2, True), [Lane(0, depth=1), Lane(1, depth=1)])
+        for logits in (rig.device.read("draft.logits", 2), rig.logits(Bucket(4, 2, True))[:2, 0]):
+            assert_array_equal(logits[0], logits[1])
+
+
+@check
+def penalties_change_from_row_to_row(harness: Harness) -> None:
+    with harness.rig(CONSTANT) as rig:
+        rig.load(0, _ending_in(9, 1), Sampling(max_tokens=5, frequency_penalty=1.0))
+        # By hand, from logits 3, 2.5 and 2, with ties going to the lower token.
+        assert_equal(_run(rig, DEEP, [0])[0][0], [0, 1, 0, 2, 1])
+
+
+@check
+def host_drafts_and_masks_apply_row_by_row(harness: Harness) -> None:
+    allowed = np.ones((4, STATES), bool)
+    allowed[1], allowed[3] = np.arange(STATES) == 12, np.arange(STATES) >= 15
+    with harness.rig(COUNTING) as rig:
+        for drafted in (False, True):
+            for slot in range(3):
+                rig.load(slot, _ending_in(1, 3))
+            lanes = [
+                Lane(0, drafts=[2, 3, 9, 5]),
+                Lane(1, drafts=[2, 12, 13], masks=allowed),
+                Lane(2, drafts=[], masks=np.zeros((1, STATES), bool)),
+            ]
+            results = rig.round(Bucket(4, 4, drafted), lanes)
+            assert_equal([emitted(one) for one in results[:3]], [[2, 3, 4], [2, 12, 13, 15], []])
+            assert_equal(results["status"][:3], [Status.RUNNING, Status.RUNNING, Status.BROKEN])
+
+
+@check
+def padding_leaves_every_other_page_alone(harness: Harness) -> None:
+    with harness.rig(PAIR) as rig:
+        last_page = rig.runner.pages - 1
+        rig.runner.map_pages(2, 0, np.array([last_page, rig.pages[2, 1]], np.int32))
+        for slot in range(3):
+            rig.start(slot, _ending_in(slot, PAGE + 1))
+        before = [rig.device.read(f"{role}.pool", last_page + 1) for role in rig.spec.models]
+        rig.round(Bucket(4, 2, True), [Lane(0), Lane(1, depth=0), Lane(2)])
+        for role, old in zip(rig.spec.models, before, strict=True):
+            new = rig.device.read(f"{role}.pool", last_page + 1)
+            assert old[0].any() and old[last_page].any()
+            changed = [page for page in range(len(old)) if (old[page] != new[page]).any()]
+            assert_equal(changed, rig.pages[:3, 1])
+
+
+@check
+def nan_in_unowned_memory_changes_no_logit(harness: Harness) -> None:
+    bucket, logits = Bucket(4, 2, True), []
+    with harness.rig(PAIR) as rig:
+        for poisoned in (False, True):
+            for role in rig.spec.models if poisoned else ():
+                _write_nan(rig, f"{role}.pool")
+            for slot, length in enumerate((1, 15, 16, 17)):
+                rig.start(slot, _ending_in(slot, length))
+            for role in rig.spec.models if poisoned else ():
+                _write_nan(rig, f"{role}.branch")
+            rig.round(bucket, [Lane(slot) for slot in range(4)])
+            logits.append(rig.logits(bucket))
+    assert np.isfinite(logits[0]).all()
+    assert_array_equal(logits[1], logits[0])
+
+
+@check
+def a_broken_or_finished_request_is_padding_and_a_broken_draft_is_harmless(harness: Harness) -> None:
+    with harness.rig(COUNTING) as rig:
+        for slot in range(3):
+            rig.load(slot, _ending_in(2, 3), Sampling(max_tokens=1) if slot == 2 else ENDLESS)
+        _write_nan(rig, "target.pool", rig.pages[0])
+        _write_nan(rig, "draft.pool", rig.pages[1])
+        first = rig.round(DEEP_BATCH, [Lane(slot) for slot in range(3)])
+        second = rig.round(DEEP_BATCH, [Lane(slot) for slot in range(3)])
+    assert_equal(first["status"][:3], [Status.BROKEN, Status.RUNNING, Status.LENGTH])
+    assert_equal([emitted(result) for result in first[:3]], [[], [3], [3]])
+    assert_equal((second["slot"], emitted(second[1])), ([-1, 1, -1, -1], [4]))
+
+
+@check
+def a_second_replay_can_be_queued_before_the_first_is_read(harness: Harness) -> None:
+    with harness.rig(COUNTING) as rig:
+        rig.load(0, _ending_in(8, 3))
+        for depth in (1, 3):
+            plan = empty_plan(1)
+            plan["slot"], plan["depth"] = 0, depth
+            rig.device.write("plan", plan)
+            rig.device.replay(DEEP.name)
+        assert_equal(emitted(rig.device.read("results", 1)[0]), [11, 12, 13, 14])
