@@ -77,5 +77,5 @@ def refuse_to_overwrite(out: Path) -> None:
     ours = bundles.ENTRIES if (out / "source" / TOKENIZER).exists() else set()
     if others := sorted(names - ours):
         raise UserError(
-            f"{out} holds {others[0]}, which is no part of a bundle; move it or choose another output"
+            f"{out} holds {others[0]}, which is no part of a bundle; move it or choose another -o"
         )

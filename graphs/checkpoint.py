@@ -79,9 +79,13 @@ class Checkpoint:
     def _fitted(self, name: str, rows: int) -> np.ndarray:
         """A draft's embedding and head are cut or padded to the size of the target's."""
         tensor = self._read(name)[:rows]
+        if not np.isfinite(tensor).all():
+            raise UserError(f"{self.name}: {name} holds values that are not finite")
         if len(tensor) == rows:
             return tensor
-        return np.concatenate([tensor, np.zeros((rows - len(tensor), tensor.shape[1]), tensor.dtype)])
+        return np.concatenate(
+            [tensor, np.zeros((rows - len(tensor), tensor.shape[1]), tensor.dtype)]
+        )
 
     def _settle_tying(self) -> None:
         if not self.architecture.tied or _HEAD not in self._tensors:

@@ -2,4 +2,4 @@
 
 
 class UserError(Exception):
-    """Shown as one message, with no traceback. It names the cause and, if there is one, the remedy."""
+    """Shown as one message, with no traceback. It names the cause and the remedy."""

@@ -13,7 +13,7 @@ class _Op(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, tag=str
     pass
 
 
-class Begin(_Op, kw_only=True):
+class Begin(_Op, frozen=True, kw_only=True):
     """Turns the plan into lanes, the target's rows and the rows of the draft's first step."""
 
     batch: int
@@ -25,7 +25,7 @@ class Begin(_Op, kw_only=True):
     rows: str = "target.rows"
 
 
-class Embed(_Op):
+class Embed(_Op, frozen=True):
     """out[r] = table[token of row r]"""
 
     rows: str
@@ -34,7 +34,7 @@ class Embed(_Op):
     out: str
 
 
-class Linear(_Op):
+class Linear(_Op, frozen=True):
     """out = ending(norm(x) @ weight.T + bias), with the RMS norm only if there is a gain."""
 
     rows: str
@@ -49,7 +49,7 @@ class Linear(_Op):
     every: int = 1  # output row r comes from input row (r + 1) * every - 1
 
 
-class Rope(_Op):
+class Rope(_Op, frozen=True):
     """Splits qkv, norms heads if there are gains, rotates, and writes K and V to the branch."""
 
     rows: str
@@ -64,7 +64,7 @@ class Rope(_Op):
     branch: str
 
 
-class Attention(_Op):
+class Attention(_Op, frozen=True):
     """Each row attends to its request's pages, then to the branch up to its own position."""
 
     rows: str
@@ -78,7 +78,7 @@ class Attention(_Op):
     page_table: str = "page_table"
 
 
-class Sample(_Op):
+class Sample(_Op, frozen=True):
     """Scores, filters and draws a token for each row of logits.
 
     Scores and draws are indexed like the target's rows: lane * (k + 1) + place.
@@ -107,7 +107,7 @@ class Sample(_Op):
     masks: str = "masks"
 
 
-class Verify(_Op):
+class Verify(_Op, frozen=True):
     """Accepts drafts, applies stopping, advances requests and counts, and plans the commits."""
 
     batch: int
@@ -127,7 +127,7 @@ class Verify(_Op):
     logprobs: str = "logprobs"
 
 
-class Commit(_Op):
+class Commit(_Op, frozen=True):
     """Copies each move's run of the branch into pages, for all layers. The only writer of pages."""
 
     batch: int

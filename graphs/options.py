@@ -24,8 +24,16 @@ class BuildOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     weights: Format | None = None
     draft_weights: Format | None = None
     batch: Annotated[tuple[Annotated[int, msgspec.Meta(ge=1, le=256)], ...], _Filled] = (1, 2, 4, 8)
-    k: Annotated[tuple[Annotated[int, msgspec.Meta(ge=0, le=MAX_K)], ...], _Filled] = (0, 1, 2, 3, 5)
-    prefill: Annotated[tuple[Annotated[int, msgspec.Meta(ge=1, le=2048)], ...], _Filled] | None = None
+    k: Annotated[tuple[Annotated[int, msgspec.Meta(ge=0, le=MAX_K)], ...], _Filled] = (
+        0,
+        1,
+        2,
+        3,
+        5,
+    )
+    prefill: Annotated[tuple[Annotated[int, msgspec.Meta(ge=1, le=2048)], ...], _Filled] | None = (
+        None
+    )
     max_context: Annotated[int, msgspec.Meta(ge=2)] | None = None
 
     def backend_name(self) -> str:

@@ -1,12 +1,14 @@
 """Rotary position settings, and the table of cosines and sines that they give."""
 
 import math
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
 
 from graphs.errors import UserError
+
+_Positive = Annotated[float, msgspec.Meta(gt=0)]
 
 # The settings that each rope type understands, beside its name and theta.
 _SETTINGS = {
@@ -27,13 +29,13 @@ _SETTINGS = {
 
 class Rope(msgspec.Struct, frozen=True):
     kind: str = "default"
-    theta: float = 10000.0
-    factor: float = 1.0
+    theta: Annotated[float, msgspec.Meta(gt=1)] = 10000.0
+    factor: _Positive = 1.0
     original_context: int = 0
     low_freq_factor: float = 1.0
     high_freq_factor: float = 4.0
-    beta_fast: float = 32.0
-    beta_slow: float = 1.0
+    beta_fast: _Positive = 32.0
+    beta_slow: _Positive = 1.0
     attention_factor: float | None = None
     mscale: float | None = None
     mscale_all_dim: float | None = None
@@ -71,7 +73,7 @@ def rope_table(rope: Rope, head_dim: int, positions: int) -> np.ndarray:
     # The models were trained on fp32 angles, rounding included.
     angles = np.outer(np.arange(positions, dtype=np.float32), frequencies.astype(np.float32))
     table = np.concatenate([np.cos(angles), np.sin(angles)], axis=1)
-    return (table * _magnitude(rope)).astype(np.float32)
+    return np.asarray(table * _magnitude(rope), np.float32)
 
 
 def _share_slowed(rope: Rope, frequencies: np.ndarray, head_dim: int) -> np.ndarray:

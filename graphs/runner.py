@@ -103,7 +103,9 @@ class Runner:
             "presence": sampling.presence_penalty,
             "penalised": sampling.penalised,
             "biased": bool(sampling.logit_bias),
-            "logprobs": -1 if sampling.logprobs is None else min(sampling.logprobs, self.spec.vocab),
+            "logprobs": -1
+            if sampling.logprobs is None
+            else min(sampling.logprobs, self.spec.vocab),
             "stop_count": len(sampling.stop_tokens),
         }
         record = np.zeros(1, records.REQUEST)

@@ -26,7 +26,8 @@ class FileEntry(msgspec.Struct, frozen=True):
 
 
 def digest(value: object) -> str:
-    return hashlib.sha256(msgspec.json.encode(value, order="deterministic")).hexdigest()
+    """Of the value's JSON with sorted keys, so a record and its decoded JSON hash alike."""
+    return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()
 
 
 def _hash_file(path: Path) -> str:
@@ -68,14 +69,25 @@ def read_record(path: Path, kind: type[Record], version: int, remedy: str) -> Re
 
 
 def write_record(path: Path, record: msgspec.Struct) -> None:
+    data = msgspec.json.format(msgspec.json.encode(record)) + b"\n"
+    if path.is_symlink() or (path.exists() and not path.is_file()):
+        path.write_bytes(data)  # such as /dev/stdout, which a rename would destroy
+        return
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
     try:
-        partial.write_bytes(msgspec.json.format(msgspec.json.encode(record)) + b"\n")
+        partial.write_bytes(data)
         _sync(partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def require_writable(path: Path) -> None:
+    """For a file that is written after long work: better to find out before it."""
+    nearest = next(parent for parent in path.resolve().parents if parent.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise UserError(f"cannot write {path}: {nearest} is not a folder that you may write to")
 
 
 def require_space(folder: Path, size: int) -> None:

@@ -75,7 +75,7 @@ def _layer_weights(model: Architecture, format: Format, at: str) -> dict[str, We
 
 def all_weights(spec: Spec) -> dict[str, Weight]:
     """What a back end loads: the stored weights, and a rope table for each model."""
-    weights = {}
+    weights: dict[str, Weight] = {}
     for role, model in spec.models.items():
         weights |= stored_weights(role, model)
         table = (spec.max_context, model.architecture.head_dim)

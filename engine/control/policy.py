@@ -9,6 +9,7 @@ from graphs.spec import Chunk, Spec
 
 MARGIN = 0.05  # another K must promise this much more goodput
 DWELL = 8  # rounds between changes
+LOAD_DECAY = 0.95  # a round; the last twenty or so count
 PROBE_SHARE = 0.02  # of the time at K=0, at most, goes to finding out whether drafts got better
 PROBE_ROUNDS = 4
 
@@ -51,6 +52,9 @@ class Adaptive:
         widest = Chunk("draft", spec.chunk_sizes[-1])
         self._backfill_ms = timings[widest.name].median_ms / widest.size  # a token
         self._acceptance = Acceptance()
+        # Decaying sums over past rounds: who took part, and what each K would have cost.
+        self._requests = self._speculating = 0.0
+        self._recent_ms = dict.fromkeys(spec.ks, 0.0)
         self._k = 0
         self._held = DWELL
         self._probe_credit_ms = 0.0
@@ -61,6 +65,7 @@ class Adaptive:
         self._probes_left = max(0, self._probes_left - 1)
 
     def choose(self, load: Load) -> int:
+        self._remember(load)
         self._held += 1
         if self._held > DWELL:
             rates = self._goodputs(load, self._acceptance.expected_tokens(self._ks[-1]))
@@ -70,13 +75,20 @@ class Adaptive:
                 self._k, self._held = best, 0
         return self._k or self._probe(load)
 
+    def _remember(self, load: Load) -> None:
+        """K is chosen for the recent mix of batches, so one that comes and goes cannot flip it."""
+        self._requests = LOAD_DECAY * self._requests + load.requests
+        self._speculating = LOAD_DECAY * self._speculating + load.speculating
+        for k, round_ms in self._round_ms[load.requests].items():
+            self._recent_ms[k] = LOAD_DECAY * self._recent_ms[k] + round_ms
+
     def _goodputs(self, load: Load, expected: list[float]) -> dict[int, float]:
         """Tokens a millisecond at each K. The draft's catch-up is spread over what is to come."""
         rates = {}
-        for k, round_ms in self._round_ms[load.requests].items():
-            tokens = load.requests + load.speculating * (expected[k] - 1)
+        for k, recent_ms in self._recent_ms.items():
+            tokens = self._requests + self._speculating * (expected[k] - 1)
             catch_up_ms = load.backlog * self._backfill_ms if k else 0
-            rates[k] = 1 / (round_ms / tokens + catch_up_ms / load.horizon)
+            rates[k] = 1 / (recent_ms / tokens + catch_up_ms / load.horizon)
         return rates
 
     def _probe(self, load: Load) -> int:

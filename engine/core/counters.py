@@ -9,6 +9,7 @@ class Counters:
         self.reached = [0] * deepest
         self.accepted = [0] * deepest
         self.tokens = 0
+        self.prefills = 0
 
     def count_lane(self, depth: int, accepted: int, emitted: int) -> None:
         self.tokens += emitted

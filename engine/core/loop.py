@@ -82,6 +82,7 @@ class Core:
         end = start + min(left, chunk.size)
         self.runner.prefill(chunk, slot, start, requests.tokens[slot, start:end])
         requests.cached[role][slot] = end
+        self.counters.prefills += 1
         if role == "draft" and requests.draft_ready(slot):
             self._load(slot)  # so that the device learns the draft's new length
 

@@ -11,7 +11,7 @@ class _Message(msgspec.Struct, frozen=True, array_like=True, tag=True):
     pass
 
 
-class Start(_Message):
+class Start(_Message, frozen=True):
     """The first message to a core process."""
 
     bundle: str
@@ -20,7 +20,7 @@ class Start(_Message):
     kv_tokens: int | None
 
 
-class Submit(_Message):
+class Submit(_Message, frozen=True):
     key: int  # never used twice
     prompt: list[int]
     sampling: Sampling
@@ -28,24 +28,24 @@ class Submit(_Message):
     priority: int = 0  # lower goes first
 
 
-class Cancel(_Message):
+class Cancel(_Message, frozen=True):
     key: int
 
 
-class SetSpeculation(_Message):
+class SetSpeculation(_Message, frozen=True):
     enabled: bool
 
 
-class AskStats(_Message):
+class AskStats(_Message, frozen=True):
     """Answered in order."""
 
 
-class Ready(_Message):
+class Ready(_Message, frozen=True):
     kv_tokens: int
     promise: str
 
 
-class Refused(_Message):
+class Refused(_Message, frozen=True):
     """The core could not start, for a reason that the user can mend."""
 
     message: str
@@ -57,7 +57,7 @@ class Logprob(msgspec.Struct, frozen=True, array_like=True):
     top_logprobs: list[float]
 
 
-class Emitted(_Message):
+class Emitted(_Message, frozen=True):
     """One request's share of one round."""
 
     key: int
@@ -74,7 +74,7 @@ class Pages(msgspec.Struct, frozen=True):
     cached: int
 
 
-class Stats(_Message):
+class Stats(_Message, frozen=True):
     rounds_by_k: dict[int, int]
     reached_by_depth: list[int]  # drafts whose turn came
     accepted_by_depth: list[int]

@@ -10,7 +10,7 @@ _LONGEST_WINDOW = 64
 
 
 class Detokenizer:
-    """A token's text depends on its neighbours, so a short window is decoded and what is new sent."""
+    """A token's text depends on its neighbours, so a short window is decoded each time."""
 
     def __init__(
         self, tokenizer: Tokenizer, special: frozenset[int], before: Sequence[int] = ()

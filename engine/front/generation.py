@@ -74,8 +74,8 @@ class Generator:
         started, spec = time.monotonic(), self._bundle.spec
         sampling = make_sampling(request, spec, self._bundle.text)
         size = len(request.prompt or "") + sum(len(m.content) + 16 for m in request.messages or [])
-        long = size > _INLINE_CHARACTERS
-        prompt = await asyncio.to_thread(self._encode, request) if long else self._encode(request)
+        encode, long = self.prompts.encode_request, size > _INLINE_CHARACTERS
+        prompt = await asyncio.to_thread(encode, request) if long else encode(request)
         check_prompt(prompt, spec)
 
         # A raw prompt is continued, so its end decides whether the answer begins with a space.
@@ -84,14 +84,10 @@ class Generator:
         answer = Answer(detokenizer, request.stop_strings, sampling.min_tokens, len(prompt))
         generation = Generation(self.core, request, answer, notify, started)
         generation.key = self.core.submit(
-            prompt, sampling, request.speculate is not False, request.priority or 0, generation.receive
+            prompt,
+            sampling,
+            request.speculate is not False,
+            request.priority or 0,
+            generation.receive,
         )
         return generation
-
-    def _encode(self, request: Request) -> list[int]:
-        if request.messages is not None:
-            chat = [{"role": one.role, "content": one.content} for one in request.messages]
-            return self.prompts.encode_chat(chat)
-        if request.prompt is not None:
-            return self.prompts.encode(request.prompt)
-        return request.prompt_ids or []

@@ -8,10 +8,12 @@ import secrets
 from typing import Any, NoReturn
 
 import jinja2
+import msgspec
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import AddedToken, Tokenizer
 
 from engine.front.errors import RequestError, invalid
+from engine.front.request import Request
 from graphs.bundle import Bundle
 from graphs.text_settings import read_tokenizer
 
@@ -31,9 +33,13 @@ class Prompts:
     def special_tokens(self) -> frozenset[int]:
         return frozenset(self._special)
 
-    def encode(self, text: str) -> list[int]:
-        """Raw text: special tokens count as such, and the tokenizer adds its usual BOS."""
-        return self._encode(self.tokenizer, text, add_special_tokens=True)
+    def encode_request(self, request: Request) -> list[int]:
+        if request.messages is not None:
+            return self.encode_chat([msgspec.structs.asdict(one) for one in request.messages])
+        if request.prompt is not None:
+            # In raw text special tokens count as such, and the tokenizer adds its usual BOS.
+            return self._encode(self.tokenizer, request.prompt, add_special_tokens=True)
+        return request.prompt_ids or []
 
     def encode_chat(self, messages: list[dict[str, str]]) -> list[int]:
         """Only the template can make a special token. Its spelling in a message stays text."""
@@ -85,7 +91,8 @@ class Prompts:
                 for t in self._special.values()
             ]
         )
-        originals = {tokenizer.token_to_id(aliases[t.content]): i for i, t in self._special.items()}
+        ids = tokenizer.get_vocab()
+        originals = {ids[aliases[token.content]]: index for index, token in self._special.items()}
         return tokenizer, aliases, originals
 
     @functools.cached_property

@@ -93,7 +93,9 @@ def make_sampling(request: Request, spec: Spec, text: TextSettings) -> Sampling:
         top_k=_first(request.top_k, defaults.top_k, last=0),
         top_p=_first(request.top_p, defaults.top_p, last=1.0),
         min_p=_first(request.min_p, defaults.min_p, last=0.0),
-        repetition_penalty=_first(request.repetition_penalty, defaults.repetition_penalty, last=1.0),
+        repetition_penalty=_first(
+            request.repetition_penalty, defaults.repetition_penalty, last=1.0
+        ),
         frequency_penalty=request.frequency_penalty or 0.0,
         presence_penalty=request.presence_penalty or 0.0,
         logit_bias=tuple((request.logit_bias or {}).items()),
@@ -107,7 +109,9 @@ def _temperature(request: Request, text: TextSettings) -> float:
     """A checkpoint that does not sample is greedy, unless the request plainly expects sampling."""
     defaults = text.defaults
     samples = _first(defaults.do_sample, last=defaults.temperature is not None)
-    expects = any(o is not None for o in (request.seed, request.top_k, request.top_p, request.min_p))
+    expects = any(
+        o is not None for o in (request.seed, request.top_k, request.top_p, request.min_p)
+    )
     usual = _first(defaults.temperature, last=1.0) if samples or expects else 0.0
     return _first(request.temperature, last=usual)
 
@@ -118,4 +122,6 @@ def _first(*choices: _Value | None, last: _Value) -> _Value:
 
 def _check_tokens(where: str, tokens: list[int], spec: Spec) -> None:
     if tokens and max(tokens) >= spec.vocab:
-        raise invalid(f"{where} has the token id {max(tokens)}; this model's end at {spec.vocab - 1}")
+        raise invalid(
+            f"{where} has the token id {max(tokens)}; this model's end at {spec.vocab - 1}"
+        )

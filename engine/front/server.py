@@ -5,6 +5,7 @@ import contextlib
 import signal
 import socket
 import sys
+from typing import Any
 
 from engine.core.messages import Start
 from engine.front.connection import Channel, Connection
@@ -73,17 +74,20 @@ async def serve(bundle: Bundle, start: Start, address: str | None) -> None:
         stopping = asyncio.Event()
         for number in (signal.SIGINT, signal.SIGTERM):
             loop.add_signal_handler(number, stopping.set)
-        serving = loop.create_task(front.serve_socket(listener) if listener else front.serve_stdio())
+        serving = loop.create_task(
+            front.serve_socket(listener) if listener else front.serve_stdio()
+        )
         print(
             f"ready on {where}: {bundle.spec.target.name}, {bundle.manifest.source.backend}, "
             f"policy {start.policy}, {ready.promise}, {ready.kv_tokens} KV tokens",
             file=sys.stderr,
             flush=True,
         )
-        ends = [serving, core.lost, loop.create_task(stopping.wait())]
+        ends: list[asyncio.Future[Any]] = [serving, core.lost, loop.create_task(stopping.wait())]
         await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
         if serving.done():
-            return serving.result()
+            serving.result()
+            return
 
         lost = core.describe_exit() if core.lost.done() else None
         error = RequestError("core_died" if lost else "shutdown", lost or "the server is stopping")

@@ -73,7 +73,9 @@ class ReferenceDevice(HostBuffers):
             field: self._tensor(value) if isinstance(value, str) else value
             for field, value in msgspec.structs.asdict(op).items()
         }
-        return partial(getattr(importlib.import_module(f"plugins.reference.{name}"), name), **fields)
+        return partial(
+            getattr(importlib.import_module(f"plugins.reference.{name}"), name), **fields
+        )
 
     def _tensor(self, name: str) -> torch.Tensor | np.ndarray:
         if name in self.arrays:

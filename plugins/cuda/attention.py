@@ -118,7 +118,9 @@ def attention(
     pages = page_table + tl.max(slot, 0) * TABLE_WIDTH
     HEAD_STRIDE: tl.constexpr = records.PAGE * DIM
     in_page = pool + (layer * 2 * KV_HEADS + kv_head) * HEAD_STRIDE
-    in_branch = branch + ((layer_row + first - cached).to(tl.int64) * (2 * KV_HEADS) + kv_head) * DIM
+    in_branch = (
+        branch + ((layer_row + first - cached).to(tl.int64) * (2 * KV_HEADS) + kv_head) * DIM
+    )
 
     dim = tl.arange(0, PADDED_DIM)[None, :]
     at = (row * HEADS + kv_head * GROUP + index % GROUP)[:, None] * DIM + dim

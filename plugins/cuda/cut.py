@@ -19,7 +19,9 @@ def _weigh(x: tl.tensor, top: tl.tensor, by_mass: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _load_tile(values: tl.tensor, start: tl.tensor, count: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+def _load_tile(
+    values: tl.tensor, start: tl.tensor, count: tl.tensor, TILE: tl.constexpr
+) -> tl.tensor:
     at = start + tl.arange(0, TILE)
     return tl.load(values + at, at < count, -float("inf"), cache_modifier=".cg")
 
@@ -44,7 +46,7 @@ def _weight_above(
 
 @triton.jit
 def _from_key(key: tl.tensor) -> tl.tensor:
-    """The float at this rank among all floats, where the unsigned keys 0 and 2^32 - 1 are the ends."""
+    """The float that has this rank among all floats, the key being read as unsigned."""
     return tl.where(key < 0, key & 0x7FFFFFFF, ~key).to(tl.float32, bitcast=True)
 
 
@@ -58,7 +60,7 @@ def _threshold(
     by_mass: tl.tensor,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    """The greatest t such that the values at or above t weigh `goal`, or `floor` if that is higher."""
+    """The greatest t such that the values at or above t weigh `goal`, but at least `floor`."""
     x = _load_tile(values, 0, count, TILE)  # nearly always all of them, and held in registers
     weights = _weigh(x, top, by_mass)
     key = tl.zeros((), tl.int32)

@@ -68,7 +68,7 @@ def linear(
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     source, counted = (row + 1) * every - 1, row < count
     tile, lane = tl.program_id(1), tl.arange(0, TILE)
-    if END == ENDING.swiglu:
+    if ENDING.swiglu == END:
         # Each gate sits beside its partner, so one accumulator serves both.
         output = tile * (TILE // 2) + lane // 2
         weight_row = output + lane % 2 * OUTPUTS
@@ -84,7 +84,9 @@ def linear(
 
     if SPLITS > 1:
         shared = tl.program_id(0) * tl.num_programs(1) + tile
-        parts = partials + (shared * SPLITS * ROWS + tl.arange(0, ROWS)[:, None]) * TILE + lane[None, :]
+        parts = (
+            partials + (shared * SPLITS * ROWS + tl.arange(0, ROWS)[:, None]) * TILE + lane[None, :]
+        )
         tl.store(parts + tl.program_id(2) * (ROWS * TILE), y, live[:, None])
         if not arrives_last(arrivals + shared, SPLITS):
             return
@@ -97,14 +99,14 @@ def linear(
     if bias is not None:
         y += tl.load(bias + weight_row, exists, 0.0)[None, :]
 
-    if END == ENDING.swiglu:
+    if ENDING.swiglu == END:
         gate, up = tl.split(tl.reshape(y, (ROWS, TILE // 2, 2)))
         column = (tile * (TILE // 2) + tl.arange(0, TILE // 2))[None, :]
         gated = (gate / (1 + tl.exp(-gate)) * up).to(out.dtype.element_ty)
         tl.store(out + row[:, None] * OUTPUTS + column, gated, live[:, None] & (column < OUTPUTS))
     else:
         at, mask = row[:, None] * OUTPUTS + output[None, :], live[:, None] & exists[None, :]
-        if END == ENDING.add:
+        if ENDING.add == END:
             y += tl.load(out + at, mask, 0.0)
             gained = y * tl.load(next_gain + output, exists, 0.0)[None, :]
             tl.store(next_x + at, gained.to(next_x.dtype.element_ty), mask)

@@ -35,5 +35,7 @@ def inverse_rms(
 ) -> tl.tensor:
     """`squares` is [rows, SQUARES]: a power of two that holds the HIDDEN / TILE sums."""
     tile = tl.arange(0, SQUARES)[None, :]
-    parts = tl.load(squares + row[:, None] * SQUARES + tile, mask[:, None] & (tile * TILE < HIDDEN), 0.0)
+    parts = tl.load(
+        squares + row[:, None] * SQUARES + tile, mask[:, None] & (tile * TILE < HIDDEN), 0.0
+    )
     return tl.rsqrt(ordered_sum(parts, SQUARES) / HIDDEN + EPS)

@@ -7,8 +7,16 @@ from plugins.cuda.words import ROW
 
 
 @triton.jit
-def _load_gains(query_gain: tl.tensor, key_gain: tl.tensor, is_query: tl.tensor, index: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    return tl.where(is_query, tl.load(query_gain + index, mask, 0.0), tl.load(key_gain + index, mask, 0.0))
+def _load_gains(
+    query_gain: tl.tensor,
+    key_gain: tl.tensor,
+    is_query: tl.tensor,
+    index: tl.tensor,
+    mask: tl.tensor,
+) -> tl.tensor:
+    return tl.where(
+        is_query, tl.load(query_gain + index, mask, 0.0), tl.load(key_gain + index, mask, 0.0)
+    )
 
 
 @triton.jit
@@ -46,7 +54,9 @@ def rope(
     if query_gain is not None:
         scale = tl.rsqrt(tl.sum(left * left + right * right, 1) / DIM + EPS)[:, None]
         left = left * scale * _load_gains(query_gain, key_gain, is_query, index, within)
-        right = right * scale * _load_gains(query_gain, key_gain, is_query, index + DIM // 2, within)
+        right = (
+            right * scale * _load_gains(query_gain, key_gain, is_query, index + DIM // 2, within)
+        )
     cos = tl.load(table + position * DIM + index, within, 0.0)
     sin = tl.load(table + position * DIM + DIM // 2 + index, within, 0.0)
     new_left = tl.where(is_value, raw_left, left * cos - right * sin).to(tl.float16)

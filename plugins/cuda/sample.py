@@ -49,7 +49,12 @@ def first_best(keys: tl.tensor, tokens: tl.tensor) -> tuple[tl.tensor, tl.tensor
 
 @triton.jit
 def _penalise(
-    x: tl.tensor, seen: tl.tensor, token: tl.tensor, request: tl.tensor, own_row: tl.tensor, place: tl.tensor
+    x: tl.tensor,
+    seen: tl.tensor,
+    token: tl.tensor,
+    request: tl.tensor,
+    own_row: tl.tensor,
+    place: tl.tensor,
 ) -> tl.tensor:
     """A row's history is the request's counts and the drafts before it."""
     for earlier in range(place):
@@ -222,9 +227,13 @@ def draw(
         if draft_scores is not None:  # noqa: SIM102
             if judges:
                 proposed = tl.load(draft_scores + at, inside, -float("inf"))
-                left = tl.exp(weight) - tl.exp(log_probability(proposed, draft_draws + row * DRAW.words))
+                left = tl.exp(weight) - tl.exp(
+                    log_probability(proposed, draft_draws + row * DRAW.words)
+                )
                 weight = tl.log(tl.maximum(left, 0.0))
-        key, winner = first_best(weight - tl.log(-tl.log(uniform(request, purpose, position, token))), token)
+        key, winner = first_best(
+            weight - tl.log(-tl.log(uniform(request, purpose, position, token))), token
+        )
 
         entries = winners + source * (2 * SLOTS)
         tl.store(entries + block, key)

@@ -64,7 +64,10 @@ def verify(
         return
 
     request, depth = requests + slot * REQUEST.words, tl.load(lane + LANE.depth)
-    length, draft_length = tl.load(request + REQUEST.length), tl.load(request + REQUEST.draft_length)
+    length, draft_length = (
+        tl.load(request + REQUEST.length),
+        tl.load(request + REQUEST.draft_length),
+    )
     first, place = index * (k + 1), tl.arange(0, records.MAX_K + 1)
     row = first + tl.minimum(place, depth)  # places past the depth repeat the last row
     judged = place < depth
@@ -80,11 +83,15 @@ def verify(
     token = tl.where(agreed, proposed, own)
 
     stop = tl.arange(0, records.MAX_STOPS)
-    stops = tl.load(request + REQUEST.stops + stop, stop < tl.load(request + REQUEST.stop_count), -1)
+    stops = tl.load(
+        request + REQUEST.stops + stop, stop < tl.load(request + REQUEST.stop_count), -1
+    )
     stopped = tl.max((token[:, None] == stops[None, :]).to(tl.int32), 1) != 0
     full = length + place + 1 >= tl.load(request + REQUEST.limit)
     statuses = tl.where(stopped, STATUS.stopped, tl.where(full, STATUS.length, STATUS.running))
-    statuses = tl.where(tl.load(draws + row * DRAW.words + DRAW.broken) != 0, STATUS.broken, statuses)
+    statuses = tl.where(
+        tl.load(draws + row * DRAW.words + DRAW.broken) != 0, STATUS.broken, statuses
+    )
     end = tl.min(tl.where(~agreed | (statuses != STATUS.running), place, records.MAX_K), 0)
     status = _pick(statuses, place == end)
     sound = status != STATUS.broken
@@ -143,7 +150,10 @@ def report(
     if (slot < 0) | (wanted < 0) | (place >= tl.load(result + RESULT.emitted)):
         return
     logits += row * VOCAB
-    out, log_total = logprobs + row * LOGPROB.words, load_float(draws + row * DRAW.words + DRAW.raw_log_total)
+    out, log_total = (
+        logprobs + row * LOGPROB.words,
+        load_float(draws + row * DRAW.words + DRAW.raw_log_total),
+    )
     emitted = tl.load(logits + tl.load(result + RESULT.tokens + place))
     store_float(out + LOGPROB.logprob, emitted - log_total)
 
@@ -155,7 +165,9 @@ def report(
         _, block = first_best(best_left, blocks)
         token = block * BLOCK + tl.arange(0, BLOCK)
         x = tl.load(logits + token, token < VOCAB, -float("inf"))
-        x = tl.where((x < last_value) | ((x == last_value) & (token > last_token)), x, -float("inf"))
+        x = tl.where(
+            (x < last_value) | ((x == last_value) & (token > last_token)), x, -float("inf")
+        )
         last_value, last_token = first_best(x, token)
         tl.store(out + LOGPROB.top_tokens + rank, last_token)
         store_float(out + LOGPROB.top_logprobs + rank, last_value - log_total)

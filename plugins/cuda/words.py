@@ -22,7 +22,9 @@ def _record(layout: np.dtype) -> ModuleType:
 
 
 def _enum(members: type[IntEnum]) -> ModuleType:
-    return _names({**{member.name.lower(): int(member) for member in members}, "count": len(members)})
+    return _names(
+        {**{member.name.lower(): int(member) for member in members}, "count": len(members)}
+    )
 
 
 REQUEST, PLAN, LANE, ROW, DRAW, MOVE, RESULT, LOGPROB = (

@@ -9,7 +9,8 @@ _WORD = np.uint64(0xFFFFFFFF)
 
 def philox(key: tuple[int, int], counter: tuple[np.ndarray | int, ...]) -> np.ndarray:
     """The first word of the block. Words are held in 64 bits so that products keep their top."""
-    c0, c1, c2, c3 = (np.asarray(word, np.uint64) for word in counter)
+    words: list[np.ndarray] = [np.asarray(word, np.uint64) for word in counter]
+    c0, c1, c2, c3 = words
     k0, k1 = (np.uint64(word) for word in key)
     for _ in range(10):
         left, right = c0 * np.uint64(0xD2511F53), c2 * np.uint64(0xCD9E8D57)
@@ -21,7 +22,7 @@ def philox(key: tuple[int, int], counter: tuple[np.ndarray | int, ...]) -> np.nd
 
 def to_uniform(bits: np.ndarray) -> np.ndarray:
     """23 bits and a half are exact in fp32, so the result is never 0 or 1."""
-    return ((bits >> 9).astype(np.float32) + np.float32(0.5)) * np.float32(2.0**-23)
+    return np.asarray(((bits >> 9) + 0.5) * 2.0**-23, np.float32)
 
 
 def uniform(

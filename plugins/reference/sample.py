@@ -97,7 +97,7 @@ def _score(
 
 
 def _filter(raw: Tensor, scores: Tensor, request: np.void) -> tuple[int, int, float, float, float]:
-    """A draw that holds the top token. Min-p, top-k and top-p apply in that order, and keep ties."""
+    """A draw of the top token. Min-p, top-k and top-p apply in that order, and keep ties."""
     top, cut = scores.max(), -math.inf
     broken = not (raw.isfinite().all() and top.isfinite())
     if request["temperature"] > 0 and top.isfinite():

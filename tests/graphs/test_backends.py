@@ -11,7 +11,9 @@ def harness(request, tmp_path_factory):
     backend, _, isa = request.param.partition("-")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("DRAFTGRAPH_ISA", isa)
-        yield Harness(backend, tmp_path_factory.mktemp("derived"), 1 if backend == "reference" else 3)
+        yield Harness(
+            backend, tmp_path_factory.mktemp("derived"), 1 if backend == "reference" else 3
+        )
 
 
 @pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.__name__)

@@ -10,6 +10,7 @@ from graphs.prepared import open_rig
 from graphs.programs import all_programs
 from graphs.rig import Rig
 from graphs.spec import Spec
+from graphs.storage import staged_folder
 from graphs.weights import WeightSource
 
 
@@ -21,19 +22,18 @@ class Subject(NamedTuple):
 
 class Harness:
     def __init__(self, backend: str, folder: Path, threads: int) -> None:
-        self.backend, self.threads = get_backend(backend), threads
-        self._folder = folder
-        self._recipes: dict[str, Recipe] = {}
+        self.name, self.backend = backend, get_backend(backend)
+        self.folder, self.threads = folder, threads
 
     def recipe(self, subject: Subject) -> Recipe:
-        if subject.name not in self._recipes:
-            spec, folder = subject.spec, self._folder / subject.name
-            folder.mkdir(parents=True, exist_ok=True)
-            target = self.backend.target(None)
-            recipe = Recipe(spec, all_programs(spec), subject.weights(spec), target, folder)
-            self.backend.derive(recipe, no_progress)
-            self._recipes[subject.name] = recipe
-        return self._recipes[subject.name]
+        """Derived once for all the harnesses that share a folder."""
+        spec, folder = subject.spec, self.folder / subject.name
+        target = self.backend.target(None)
+        recipe = Recipe(spec, all_programs(spec), subject.weights(spec), target, folder)
+        if not folder.exists():
+            with staged_folder(folder, replace=False) as stage:
+                self.backend.derive(recipe._replace(folder=stage), no_progress)
+        return recipe
 
     def rig(self, subject: Subject) -> contextlib.AbstractContextManager[Rig]:
         # The last variant is the one that promises equal bits on any hardware.
@@ -43,5 +43,8 @@ class Harness:
     @contextlib.contextmanager
     def with_oracle(self, subject: Subject) -> Iterator[tuple[Rig, Rig]]:
         reference, tokens = get_backend("reference"), subject.spec.max_context
-        with self.rig(subject) as rig, open_rig(reference, self.recipe(subject), tokens, 1) as oracle:
+        with (
+            self.rig(subject) as rig,
+            open_rig(reference, self.recipe(subject), tokens, 1) as oracle,
+        ):
             yield rig, oracle

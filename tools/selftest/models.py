@@ -69,7 +69,7 @@ def make_spec(
 
 
 def random_weights(spec: Spec) -> WeightSource:
-    """Seeded by a weight's name without its model, so a shallower draft half agrees with its target."""
+    """Seeded by a weight's name without its model, so a shallower draft is like its target."""
     weights = all_weights(spec)
 
     def fetch(name: str) -> Stored:
@@ -86,13 +86,15 @@ def random_weights(spec: Spec) -> WeightSource:
 def _spread(name: str, weight: Weight) -> float:
     if not weight.matrix:
         return 0.1
-    gain = 3.0 if name.endswith(("embed", "head")) else 0.3 if name.endswith(("output", "down")) else 1
+    gain = (
+        3.0 if name.endswith(("embed", "head")) else 0.3 if name.endswith(("output", "down")) else 1
+    )
     return float(gain * weight.shape[1] ** -0.5)
 
 
 @functools.lru_cache(maxsize=6)
 def _large_matrix(shape: tuple[int, ...], format: Format, spread: float) -> Stored:
-    """Layers of a real model's size share their values: drawing eight billion would take minutes."""
+    """Layers of a real size share their values: drawing eight billion would take minutes."""
     noise = np.random.default_rng(shape).standard_normal((_DISTINCT_ROWS, shape[1]), np.float32)
     rows = np.arange(shape[0]) % _DISTINCT_ROWS
     values, scales = quantize(spread * noise, format)

@@ -206,7 +206,9 @@ def filters_keep_what_a_sort_would_keep(harness: Harness) -> None:
         assert_equal(int((scores[row] >= draws[row]["cut"]).sum()), count, f"row {row}")
         assert_allclose(draws[row]["log_total"], ranked[0] + np.log(mass[count - 1]), atol=1e-4)
         assert scores[row, emitted(results[row])[0]] >= draws[row]["cut"], f"row {row}"
-        assert_array_equal(reported[row]["top_tokens"], np.argsort(-logits[row], kind="stable")[:20])
+        assert_array_equal(
+            reported[row]["top_tokens"], np.argsort(-logits[row], kind="stable")[:20]
+        )
 
 
 @check
@@ -325,7 +327,9 @@ def nan_in_unowned_memory_changes_no_logit(harness: Harness) -> None:
 
 
 @check
-def a_broken_or_finished_request_is_padding_and_a_broken_draft_is_harmless(harness: Harness) -> None:
+def a_broken_or_finished_request_is_padding_and_a_broken_draft_is_harmless(
+    harness: Harness,
+) -> None:
     with harness.rig(COUNTING) as rig:
         for slot in range(3):
             rig.load(slot, _ending_in(2, 3), Sampling(max_tokens=1) if slot == 2 else ENDLESS)

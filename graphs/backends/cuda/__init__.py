@@ -9,7 +9,7 @@ from graphs.backends import Progress, Recipe
 from graphs.backends.cuda import driver
 from graphs.backends.cuda.compiler import compile_all
 from graphs.backends.cuda.device import CudaDevice
-from graphs.backends.cuda.launches import KERNELS_FILE, launches_file
+from graphs.backends.cuda.launches import KERNELS_FILE, Kernel, launches_file
 from graphs.backends.cuda.lowering import lower
 from graphs.errors import UserError
 from graphs.spec import Format
@@ -20,7 +20,9 @@ CHUNK_SIZES = (16, 64, 256)
 # "wide" gives prefill taller tiles. Tensor cores may then round differently, which only the card
 # can tell, so both are compiled.
 VARIANTS = ("wide", "narrow")
-TOLERANCE: float | None = 0.08  # bf16 activations cost about a hundredth; a fault costs tens of them
+TOLERANCE: float | None = (
+    0.08  # bf16 activations cost about a hundredth; a fault costs tens of them
+)
 
 free_memory = driver.free_memory
 
@@ -55,7 +57,7 @@ def machine() -> str | None:
 
 
 def derive(recipe: Recipe, progress: Progress) -> None:
-    kernels = {}
+    kernels: dict[str, Kernel] = {}
     for variant in VARIANTS:
         launches, used = lower(recipe.spec, recipe.programs, wide=variant == "wide")
         (recipe.folder / launches_file(variant)).write_bytes(msgspec.json.encode(launches))

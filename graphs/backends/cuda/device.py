@@ -54,7 +54,9 @@ class CudaDevice:
         source = self._addresses[buffer] + first * declared.row_bytes
         for start in range(0, len(out), STAGING_BYTES):
             size = min(STAGING_BYTES, len(out) - start)
-            call("cuMemcpyDtoHAsync", self._incoming.ctypes.data, source + start, size, self._stream)
+            call(
+                "cuMemcpyDtoHAsync", self._incoming.ctypes.data, source + start, size, self._stream
+            )
             self._wait()
             out[start : start + size] = self._incoming[:size]
         return out.view(declared.dtype).reshape(rows, *declared.shape[1:])
@@ -106,8 +108,12 @@ class CudaDevice:
 
     def _load(self, recipe: Recipe, variant: str) -> None:
         folder = recipe.folder
-        launches = msgspec.json.decode((folder / launches_file(variant)).read_bytes(), type=Launches)
-        kernels = msgspec.json.decode((folder / KERNELS_FILE).read_bytes(), type=dict[str, Compiled])
+        launches = msgspec.json.decode(
+            (folder / launches_file(variant)).read_bytes(), type=Launches
+        )
+        kernels = msgspec.json.decode(
+            (folder / KERNELS_FILE).read_bytes(), type=dict[str, Compiled]
+        )
         for name, weight in all_weights(recipe.spec).items():
             self._upload(self._allocate(name, weight.nbytes), recipe.weights(name).values)
         sizes = {name: buffer.nbytes for name, buffer in self._buffers.items()}
@@ -116,7 +122,10 @@ class CudaDevice:
 
         used = {launch.kernel for program in launches.programs.values() for launch in program}
         functions = {
-            key: (self._load_kernel((folder / f"{key}.cubin").read_bytes(), kernels[key]), kernels[key])
+            key: (
+                self._load_kernel((folder / f"{key}.cubin").read_bytes(), kernels[key]),
+                kernels[key],
+            )
             for key in sorted(used)
         }
         for name, program in launches.programs.items():

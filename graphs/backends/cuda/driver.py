@@ -34,8 +34,12 @@ def find_gpu() -> Gpu | None:
         return None
     call("cuInit", 0)
     handle, attribute = call("cuDeviceGet", 0), cu.CUdevice_attribute
-    major = call("cuDeviceGetAttribute", attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, handle)
-    minor = call("cuDeviceGetAttribute", attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, handle)
+    major = call(
+        "cuDeviceGetAttribute", attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, handle
+    )
+    minor = call(
+        "cuDeviceGetAttribute", attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, handle
+    )
     name = call("cuDeviceGetName", 128, handle).partition(b"\0")[0].decode()
     return Gpu(name, f"sm_{major}{minor}", handle)
 

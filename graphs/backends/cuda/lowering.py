@@ -22,7 +22,9 @@ class _Pointer(NamedTuple):
 _Argument = _Pointer | bool | int | float | str | None
 
 
-def lower(spec: Spec, programs: dict[str, Program], wide: bool) -> tuple[Launches, dict[str, Kernel]]:
+def lower(
+    spec: Spec, programs: dict[str, Program], wide: bool
+) -> tuple[Launches, dict[str, Kernel]]:
     lowering = _Lowering(spec, wide)
     launches = {name: lowering.program(program) for name, program in programs.items()}
     return Launches(launches, lowering.scratch), lowering.kernels
@@ -40,7 +42,8 @@ class _Lowering:
         self._launches: list[Launch] = []
         self._prefill = not isinstance(program[0], ops.Begin)
         # Whoever writes the residual does half of the next norm, so it needs that norm's gain.
-        next_gains, gain = [], None
+        next_gains: list[str | None] = []
+        gain = None
         for op in reversed(program):
             next_gains.append(gain)
             if isinstance(op, ops.Linear) and op.gain:
@@ -219,11 +222,11 @@ class _Lowering:
         }
         findings: dict[str, _Argument] = {
             "summaries": self._summaries(rows),
-            "maxima": self._scratch("maxima", rows * blocks.count * tiling.GROUPS),
+            "maxima": self._scratch("maxima", rows * blocks.number * tiling.GROUPS),
             "GROUPS": tiling.GROUPS,
         }
         inputs = self._pointers(op, "rows logits counts bias masks")
-        self._launch("sample.score", (rows, blocks.count), 8, 1, **each, **findings, **inputs)
+        self._launch("sample.score", (rows, blocks.number), 8, 1, **each, **findings, **inputs)
         self._launch(
             "sample.summarise",
             (rows,),
@@ -237,7 +240,7 @@ class _Lowering:
         )
         self._launch(
             "sample.draw",
-            (rows, blocks.count),
+            (rows, blocks.number),
             8,
             1,
             **each,

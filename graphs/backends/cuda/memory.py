@@ -35,7 +35,7 @@ class Memory:
 
     def pinned(self, size: int) -> np.ndarray:
         self._held.append(self._cuda.alloc_pinned_memory(size))
-        return np.frombuffer((ctypes.c_char * size).from_address(self._held[-1].ptr), np.uint8)
+        return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(self._held[-1].ptr))
 
     def free(self) -> None:
         self._held.clear()

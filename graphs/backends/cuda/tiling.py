@@ -48,8 +48,8 @@ def attention_sharers(programs: int, splits: int) -> int:
 
 class Blocks(NamedTuple):
     size: int
-    count: int
-    slots: int
+    number: int
+    slots: int  # the number, rounded up to a power of two
     search_tile: int
 
 

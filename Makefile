@@ -1,0 +1,64 @@
+# make demo        build SmolLM2-1.7B with its draft, and stream an answer with and without speculation
+# make test        lint, types and tests
+# make test-triton the GPU tests again, on the oldest Triton that we support
+# make gpu-check   the self-test, on a machine with a GPU (see docs/gpu.md)
+
+PYTHON ?= python3
+BIN := .venv/bin
+SOURCES := pyproject.toml CMakeLists.txt $(wildcard plugins/cpu/*.cpp plugins/cpu/*.h)
+GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
+DEMO := bundles/smollm2-1.7b
+
+.PHONY: demo preflight test lint test-triton gpu-wheels gpu-check clean
+
+demo: preflight .venv/installed-$(if $(GPU),cuda,base)
+	test -f $(DEMO)/manifest.json || $(BIN)/engine build HuggingFaceTB/SmolLM2-1.7B-Instruct \
+	    -o $(DEMO) --preset profiles/presets/smollm2-$(if $(GPU),cuda,cpu).toml
+	$(BIN)/engine demo $(DEMO)
+
+preflight:
+	@command -v $(PYTHON) >/dev/null || { echo "error: $(PYTHON) is missing; install Python 3.11 or later"; exit 1; }
+	@$(PYTHON) tools/preflight.py $(DEMO) $(if $(GPU),cuda,cpu)
+
+.venv/pyvenv.cfg:
+	$(PYTHON) -m venv .venv
+
+# Editable, or the checkout's own `plugins` folder would hide the native module.
+.venv/installed-%: $(SOURCES) | .venv/pyvenv.cfg
+	$(BIN)/pip install --quiet -e '.$(if $(filter base,$*),,[$*])'
+	touch $@
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+
+# Triton 3.6's interpreter needs an older NumPy.
+.venv-triton/installed: $(SOURCES)
+	$(PYTHON) -m venv .venv-triton
+	.venv-triton/bin/pip install --quiet -e '.[dev]' 'triton==3.6.*' 'numpy<2.4'
+	touch $@
+
+test-triton: .venv-triton/installed
+	.venv-triton/bin/pytest -n 2 --dist loadfile --no-loadscope-reorder tests/cuda
+
+# For a GPU host with no network: run this elsewhere, and carry wheels/ there with the checkout.
+HOST_PYTHON ?= 3.12
+gpu-wheels:
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary :all: --dest wheels \
+	    --python-version $(HOST_PYTHON) --platform manylinux2014_x86_64 \
+	    --platform manylinux_2_28_x86_64 msgspec
+
+# Runs from the bare checkout, on the host's own torch, Triton, cuda-python and CuPy.
+REPORT ?= selftest.json
+gpu-check:
+	@for wheel in $(wildcard wheels/*.whl); do $(PYTHON) -m zipfile -e $$wheel build/site; done
+	PYTHONPATH="$(CURDIR):$(CURDIR)/build/site$${PYTHONPATH:+:$$PYTHONPATH}" \
+	    $(PYTHON) -m tools selftest --backend cuda --json "$(REPORT)" $(SELFTEST)
+
+clean:
+	rm -rf .venv .venv-triton build dist wheels

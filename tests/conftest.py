@@ -1,0 +1,34 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests.checkpoints import build, write_checkpoint
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["OMP_NUM_THREADS"] = "1"  # the tests already run side by side
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cache")
+    os.environ["DRAFTGRAPH_CACHE"] = str(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def target(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("models") / "target")
+
+
+@pytest.fixture(scope="session")
+def draft(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("models") / "draft", num_hidden_layers=1)
+
+
+@pytest.fixture(scope="session")
+def bundle(tmp_path_factory, target, draft):
+    out = tmp_path_factory.mktemp("bundles") / "pair"
+    return build(target, out, draft, batch=(1, 2, 4), k=(0, 1, 2, 3, 4, 5), max_context=512)

@@ -1,0 +1,73 @@
+"""The real cuda back end, from `engine build` to `engine serve`, on the stand-in driver."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import cupy
+import pytest
+
+from graphs.quantize import FLOAT_TYPES
+from tests.checkpoints import write_checkpoint
+from tests.cuda.scenarios import SCENARIOS
+from tests.driving import engine, serve_lines
+
+
+def to_bf16(tensors):
+    tensors.update({name: tensor.astype(FLOAT_TYPES["bf16"]) for name, tensor in tensors.items()})
+
+
+def test_a_bundle_built_with_no_gpu_is_checked_at_first_start_and_serves_like_the_reference(gpu):
+    folder, environment = gpu
+    target = write_checkpoint(folder / "target", edit=to_bf16)
+    draft = write_checkpoint(folder / "draft", edit=to_bf16, num_hidden_layers=1)
+    flags = ["--draft", draft, "--batch", 2, "--k", 2, "--prefill", 8, "--max-context", 12]
+    built = engine("build", target, "-o", folder / "cuda", "--arch", "sm_89", *flags)
+    assert "first start" in built.stdout
+    engine(
+        "build",
+        target,
+        "-o",
+        folder / "reference",
+        "--backend",
+        "reference",
+        *flags,
+        "--threads",
+        1,
+    )
+
+    request = {"prompt": "abc", "max_tokens": 8, "logprobs": 1, "ignore_eos": True}
+    lines = [
+        request | {"id": 0, "temperature": 0},
+        request | {"id": 1, "temperature": 0.7, "seed": 1},
+    ]
+    ours = serve_lines(folder / "cuda", lines, "--policy", "fixed:2", env=environment)
+    truth = serve_lines(folder / "reference", lines, "--policy", "off")
+    for id in (0, 1):
+        assert ours[id][0]["token_ids"] == truth[id][0]["token_ids"]
+        found, expected = (
+            [one["logprob"] for one in side[id][0]["logprobs"]] for side in (ours, truth)
+        )
+        assert found == pytest.approx(expected, abs=0.05)
+    assert sum(ours[id][0]["speculation"]["accepted"] for id in (0, 1))
+
+    overview = json.loads(engine("inspect", folder / "cuda", "--json", "--verify").stdout)
+    [check], [derived] = overview["checks"], overview["derived"]
+    assert check["equality"]["promise"] == "token-equal" and 0 < check["reference_error"] < 0.03
+    assert derived["target"] == "sm_89"
+    assert "no NVIDIA GPU" in engine("serve", folder / "cuda", status=1).stderr
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_scenario(name, gpu):
+    folder, environment = gpu
+    command = [sys.executable, "-m", "tests.cuda.scenarios", name, folder / "derived"]
+    run = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, check=False)
+    assert run.returncode == 0
+
+
+def test_the_real_cupy_has_all_that_the_stand_in_imitates():
+    assert hasattr(cupy.cuda.Memory, "ptr") and hasattr(cupy.cuda.PinnedMemoryPointer, "ptr")
+    assert "PinnedMemoryPointer" in cupy.cuda.alloc_pinned_memory.__doc__
+    assert issubclass(cupy.cuda.runtime.CUDARuntimeError, RuntimeError)

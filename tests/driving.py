@@ -1,0 +1,88 @@
+"""Ways to drive the product: a core in this process, and the `engine` command in another."""
+
+import contextlib
+import json
+import subprocess
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from engine.control.policy import make_policy
+from engine.core.loop import Core
+from engine.core.messages import Submit
+from graphs.prepared import open_rig, prepare
+
+ENGINE = str(Path(sys.executable).with_name("engine"))
+
+
+def make_core(bundle, policy="off", kv_tokens=None, threads=1):
+    prepared = prepare(bundle, 1)
+    prepared = prepared._replace(profile=replace(prepared.profile, threads=threads))
+    return Core(
+        prepared.load(kv_tokens), make_policy(policy, bundle.spec, prepared.profile.timings)
+    )
+
+
+def rig_of(bundle, threads=1):
+    prepared = prepare(bundle, 1)
+    return open_rig(prepared.backend, prepared.recipe, bundle.spec.max_context, threads)
+
+
+def drain(core, events=None):
+    """Steps until idle, and returns each request's events by key."""
+    events = defaultdict(list) if events is None else events
+    for _ in range(100_000):
+        if core.idle:
+            return events
+        for event in core.step():
+            events[event.key].append(event)
+    raise AssertionError("the core makes no progress")
+
+
+def tokens_of(events):
+    return [token for event in events for token in event.tokens]
+
+
+def generate(core, requests):
+    """The tokens of each (prompt, sampling), all submitted at once."""
+    for key, (prompt, sampling) in enumerate(requests):
+        core.scheduler.submit(Submit(key, list(prompt), sampling))
+    events = drain(core)
+    return [tokens_of(events[key]) for key in range(len(requests))]
+
+
+def engine(*arguments, status=0, command=ENGINE, **options):
+    options = {"input": "", "timeout": 600, "capture_output": True, "text": True} | options
+    run = subprocess.run([command, *map(str, arguments)], **options)
+    assert run.returncode == status, run.stderr
+    assert "Traceback" not in str(run.stderr), run.stderr
+    return run
+
+
+def as_lines(*requests):
+    return "".join((r if isinstance(r, str) else json.dumps(r)) + "\n" for r in requests)
+
+
+def serve_lines(bundle, requests, *flags, **options):
+    """Each id's replies, from a server on standard input."""
+    run = engine("serve", bundle, "--threads", 1, *flags, input=as_lines(*requests), **options)
+    replies = defaultdict(list)
+    for line in run.stdout.removesuffix("\n").split("\n"):
+        replies[json.loads(line)["id"]].append(json.loads(line))
+    return replies
+
+
+@contextlib.contextmanager
+def running_server(bundle, *flags):
+    """Yields the process, and where it says that it is ready."""
+    command = [ENGINE, "serve", str(bundle), "--threads", "1", *map(str, flags)]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(command, text=True, **pipes) as process:
+        try:
+            ready = process.stderr.readline()
+            assert ready.startswith("ready on "), ready + process.stderr.read()
+            yield process, ready.split()[2].removesuffix(":")
+        finally:
+            process.kill()

@@ -1,0 +1,55 @@
+"""A row's logits depend on its own tokens alone."""
+
+import numpy as np
+import pytest
+from msgspec.structs import replace
+
+from graphs.prepared import open_rig
+from graphs.rig import Lane
+from graphs.selfcheck import relative_error
+from graphs.spec import Bucket
+from tools.selftest.harness import Harness, Subject
+from tools.selftest.models import TINY, make_spec, random_weights
+
+TOKENS = np.random.default_rng(0).integers(TINY.vocab, size=261, dtype=np.int32)
+START = 252  # the nine rows from here cross a page's edge and a split's
+
+
+def subject(format, **shape):
+    spec = make_spec(
+        replace(TINY, **shape), None, format, (1, 2, 3, 8), tuple(range(9)), (1, 7, 64), 288
+    )
+    return Subject(format, spec, random_weights)
+
+
+def scored(rig, batch, width, chunk):
+    """The logits after each of the last nine tokens, `width` at a time, in the batch's last lane."""
+    slot, bucket, rows = batch - 1, Bucket(batch, width - 1, False), []
+    rig.fill("target", slot, TOKENS[: START + 1], size=chunk)
+    for start in range(START, len(TOKENS), width):
+        rig.fill("target", slot, TOKENS[: start + 1], start=START, size=chunk)
+        rig.load(slot, TOKENS[: start + 1])
+        for other in range(slot):
+            rig.start(other, TOKENS[other : 3 * other + 1])
+        others = [Lane(other, drafts=[1] * (other % width)) for other in range(slot)]
+        rig.round(bucket, [*others, Lane(slot, drafts=TOKENS[start + 1 : start + width])])
+        rows += list(rig.logits(bucket)[slot])
+    return np.stack(rows[:9])
+
+
+@pytest.mark.parametrize("isa", ["", "portable"])
+@pytest.mark.parametrize("format", ["bf16", "fp16", "fp32", "int8", "int4"])
+def test_width_batch_chunking_and_threads_change_no_bit(format, isa, tmp_path, monkeypatch):
+    monkeypatch.setenv("DRAFTGRAPH_ISA", isa)
+    harness, model = Harness("cpu", tmp_path, 1), subject(format, hidden=75, intermediate=133)
+    with harness.with_oracle(model) as (rig, oracle):
+        expected = scored(rig, 1, 1, 64)
+        # int4 rounds its activations to eight bits; the others only round K and V.
+        error = relative_error(expected, scored(oracle, 1, 9, 64))
+        assert error < (0.02 if format == "int4" else 1e-3)
+    for threads, chunk in ((1, 1), (2, 7), (5, 64)):
+        with open_rig(harness.backend, harness.recipe(model), 288, threads) as rig:
+            for batch in (1, 2, 3, 8):
+                for width in range(1, 10) if threads == 1 else (2, 9):
+                    found = scored(rig, batch, width, chunk if batch == 1 else 64)
+                    assert found.tobytes() == expected.tobytes(), (threads, batch, width)

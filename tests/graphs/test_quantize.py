@@ -1,0 +1,22 @@
+import numpy as np
+import pytest
+
+from graphs.quantize import GROUPS, dequantize, quantize, stored_bytes
+
+
+@pytest.mark.parametrize(("format", "levels"), [("int8", 2 * 127), ("int4", 8)])
+def test_a_weight_comes_back_within_a_step_of_its_group(format, levels):
+    matrix = np.random.default_rng(0).standard_normal((5, 150), np.float32)
+    matrix[1] *= 100
+    matrix[2] = 0
+    stored = quantize(matrix, format)
+    error = np.abs(dequantize(stored, format, 150) - matrix)
+    for start in range(0, 150, GROUPS[format]):
+        group = np.s_[:, start : start + GROUPS[format]]
+        assert (error[group].max(1) <= 1.01 * np.abs(matrix[group]).max(1) / levels).all()
+    assert stored.values.nbytes + stored.scales.nbytes == stored_bytes(matrix.shape, format)
+
+
+def test_int4_is_stored_as_the_format_says():
+    stored = quantize(np.array([[-8, 7, 0, 1] + [0] * 28], np.float32), "int4")
+    assert (stored.values[0, :3].tolist(), stored.scales.tolist()) == ([0xF0, 0x98, 0x88], [[1.0]])

@@ -1,0 +1,47 @@
+"""The self-check must notice a back end that is wrong."""
+
+import numpy as np
+import pytest
+
+from graphs.backends import cpu, no_progress
+from graphs.errors import UserError
+from graphs.prepared import check_backend, prepare
+from graphs.selfcheck import check_equality
+from tests.driving import rig_of
+
+
+def spoil(monkeypatch, program, change):
+    """Alters the logits that the host sees after `program` and the round that follows it."""
+    replay, history = cpu.CpuDevice.replay, []
+
+    def spoilt(device, name):
+        replay(device, name)
+        history.append(name)
+        if name == program or (history[-2:-1] == [program] and program.startswith("prefill")):
+            device.arrays["target.logits"][:] = change(device.arrays["target.logits"])
+
+    monkeypatch.setattr(cpu.CpuDevice, "replay", spoilt)
+
+
+@pytest.mark.parametrize("program", ["round-b4-k3", "draft-b2-k1"])
+def test_one_wrong_bit_makes_the_promise_bounded(program, bundle, monkeypatch):
+    spoil(monkeypatch, program, lambda logits: np.nextafter(logits, np.inf))
+    with rig_of(bundle) as rig:
+        found = check_equality(rig, no_progress)
+    assert (found.promise, found.unequal) == ("bounded", [program])
+    assert 0 < found.largest_difference < 1e-5
+
+
+def test_a_wrong_prefill_is_refused(bundle, monkeypatch):
+    spoil(monkeypatch, "prefill-target-16", np.negative)
+    with rig_of(bundle) as rig, pytest.raises(UserError, match="prefill-target-16 disagrees"):
+        check_equality(rig, no_progress)
+
+
+def test_a_back_end_that_disagrees_with_the_reference_is_refused(bundle, monkeypatch):
+    recipe = prepare(bundle, 1).recipe
+    monkeypatch.setattr(cpu, "TOLERANCE", 0.01)
+    assert check_backend(cpu, recipe, 1, no_progress)[2] < 0.01
+    spoil(monkeypatch, "draft-b1-k1", lambda logits: 1.05 * logits)
+    with pytest.raises(UserError, match="5% off the reference"):
+        check_backend(cpu, recipe, 1, no_progress)

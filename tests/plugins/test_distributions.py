@@ -1,0 +1,75 @@
+"""Both verifiers give exactly the target's distribution."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+from scipy.stats import chisquare
+
+from graphs.runner import empty_plan
+from graphs.sampling import Sampling
+from graphs.spec import Bucket
+from tools.selftest.harness import Harness, Subject
+from tools.selftest.models import make_spec, table_architecture, table_weights
+
+P, Q = np.array([0.15, 0.5, 0.25, 0.1]), np.array([0.55, 0.3, 0.05, 0.1])
+BATCH = 250
+
+
+def first_pairs(backend, folder, p, q, k, seeds, **settings):
+    """How often each pair of tokens began the output, and the share of first drafts accepted."""
+    shape = table_architecture(len(p))
+    spec = make_spec(shape, shape, "fp32", (BATCH,), (0, k), (16,), 16)
+    subject = Subject("table", spec, partial(table_weights, target=np.log(p), draft=np.log(q)))
+    bucket, plan = Bucket(BATCH, k, True), empty_plan(BATCH)
+    plan["slot"], plan["depth"] = np.arange(BATCH), k
+    counts, accepted = np.zeros((len(p), len(p))), 0
+    with Harness(backend, folder, 1).rig(subject) as rig:
+        for slot in range(BATCH):
+            rig.load(
+                slot, np.zeros(1, np.int32), Sampling(max_tokens=15, temperature=1, **settings)
+            )
+        requests = rig.device.read("requests", BATCH)
+        for start in range(0, seeds, BATCH):
+            requests["seed_low"] = start + np.arange(BATCH)
+            rig.device.write("requests", requests)
+            one, two = rig.runner.round(bucket, plan), rig.runner.round(bucket, plan)
+            second = np.where(one["emitted"] > 1, one["tokens"][:, 1], two["tokens"][:, 0])
+            np.add.at(counts, (one["tokens"][:, 0], second), 1)
+            accepted += np.count_nonzero(one["accepted"])
+    return counts, accepted / seeds
+
+
+def assert_drawn_from(counts, p):
+    kept = p > 0
+    assert counts[np.ix_(kept, kept)].sum() == counts.sum(), "a filtered token was emitted"
+    counts, p = counts[np.ix_(kept, kept)], p[kept]
+    assert chisquare(counts.sum(1), counts.sum() * p).pvalue > 0.001
+    assert chisquare(counts.ravel(), counts.sum() * np.outer(p, p).ravel()).pvalue > 0.001
+
+
+@pytest.mark.parametrize("k", [1, 3])
+@pytest.mark.parametrize("rejection", [True, False])
+def test_tokens_and_pairs_follow_the_target(rejection, k, tmp_path):
+    counts, accepted = first_pairs("cpu", tmp_path, P, Q, k, 200_000, rejection=rejection)
+    assert_drawn_from(counts, P)
+    # The chance that two Gumbel argmaxes over shared noise agree is known in closed form.
+    coupled = sum(1 / np.maximum(P / P[i], Q / Q[i]).sum() for i in range(4))
+    assert accepted == pytest.approx(np.minimum(P, Q).sum() if rejection else coupled, abs=0.005)
+
+
+@pytest.mark.parametrize("rejection", [True, False])
+def test_q_is_the_filtered_distribution_that_the_draft_drew_from(rejection, tmp_path):
+    p = np.array([0.05, 0.3, 0.2, 0.15, 0.1, 0.1, 0.05, 0.05])
+    q = np.array([0.14, 0.13, 0.125, 0.125, 0.12, 0.12, 0.12, 0.12])
+    counts, _ = first_pairs("cpu", tmp_path, p, q, 2, 50_000, rejection=rejection, top_k=2)
+    assert_drawn_from(counts, np.array([0, 0.6, 0.4, 0, 0, 0, 0, 0]))
+
+
+@pytest.mark.parametrize("rejection", [True, False])
+def test_the_reference_draws_the_very_same_tokens(rejection, tmp_path):
+    ours, truth = (
+        first_pairs(backend, tmp_path / backend, P, Q, 2, BATCH, rejection=rejection)
+        for backend in ("cpu", "reference")
+    )
+    np.testing.assert_equal(ours, truth)

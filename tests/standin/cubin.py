@@ -1,0 +1,53 @@
+"""Reads a kernel's signature from the cubin itself, as the driver would."""
+
+import ctypes
+import json
+import os
+import struct
+from pathlib import Path
+
+_PARAMETER, _REQUIRED_THREADS = 0x17, 0x10
+
+
+def image_at(address):
+    """The driver is given no length. An ELF file ends with one of its two tables."""
+    header = ctypes.string_at(address, 64)
+    assert header[:4] == b"\x7fELF", "not a cubin"
+    segments, sections = struct.unpack_from("<QQ", header, 32)
+    segment_size, segment_count, size, count = struct.unpack_from("<4H", header, 54)
+    end = max(segments + segment_size * segment_count, sections + size * count)
+    return ctypes.string_at(address, end)
+
+
+class Cubin:
+    def __init__(self, image):
+        self.image = image
+        sections, size, count, names = struct.unpack_from("<Q10x3H", image, 40)
+        table = [
+            struct.unpack_from("<I20xQQ", self.image, sections + i * size) for i in range(count)
+        ]
+        for name, start, length in table:
+            name = self.image[table[names][1] + name :].partition(b"\0")[0].decode()
+            if name.startswith(".nv.info."):
+                self.entry = name.removeprefix(".nv.info.")
+                self._read_attributes(self.image[start : start + length])
+
+    def _read_attributes(self, info):
+        sizes, at = {}, 0
+        while at < len(info):
+            form, attribute, length = struct.unpack_from("<BBH", info, at)
+            if attribute == _PARAMETER:
+                ordinal, flags = struct.unpack_from("<H2xI", info, at + 8)
+                sizes[ordinal] = flags >> 18
+            elif attribute == _REQUIRED_THREADS:
+                self.block = struct.unpack_from("<3I", info, at + 4)
+            at += 4 + (length if form == 4 else 0)
+        self.parameter_sizes = [sizes[ordinal] for ordinal in range(len(sizes))]
+
+    def find_source(self):
+        """What it was compiled from, which the interpreter needs and a real driver does not."""
+        for path in Path(os.environ["STANDIN_FOLDER"]).rglob("*.cubin"):
+            listing = path.with_name("kernels.json")
+            if listing.exists() and path.read_bytes() == self.image:
+                return json.loads(listing.read_text())[path.stem]
+        raise AssertionError("this cubin is in no derived set")

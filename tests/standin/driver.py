@@ -1,0 +1,264 @@
+"""The driver's functions, stricter than the real ones: what is undefined there is an error here.
+
+Work is queued, and done only when the host waits. So a missing wait reads stale bytes, and a
+pinned buffer that is rewritten too early sends the wrong ones.
+"""
+
+import ctypes
+import itertools
+import traceback
+from collections import Counter
+from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from functools import partial
+
+from tests.standin import memory
+from tests.standin.cubin import Cubin, image_at
+
+INVALID_VALUE, INVALID_CONTEXT, CAPTURE_UNSUPPORTED = 1, 201, 900
+MOST_SHARED_BYTES = 99 << 10  # of sm_89, which this driver claims to be
+Handle, Out = c_void_p, POINTER(c_void_p)
+
+calls = Counter()
+objects = {}
+_handles = itertools.count(0x1000)
+_functions = {}
+_state = {"context": None, "capture": None}
+
+
+class Stream:
+    def __init__(self):
+        self.queue = []
+
+
+class Function:
+    def __init__(self, cubin):
+        self.cubin, self.source, self.shared_limit = cubin, cubin.find_source(), 48 << 10
+
+
+class Graph(list):
+    pass
+
+
+class Executable(list):
+    pass
+
+
+def _new(thing):
+    handle = next(_handles)
+    objects[handle] = thing
+    return handle
+
+
+def _get(handle, kind):
+    assert isinstance(objects.get(handle), kind), f"not a live {kind.__name__}"
+    return objects[handle]
+
+
+def api(*types, context=True, in_capture=False):
+    def register(function):
+        def guarded(*arguments):
+            calls[function.__name__] += 1
+            if context and _state["context"] is None:
+                return INVALID_CONTEXT
+            if _state["capture"] and not in_capture:
+                return CAPTURE_UNSUPPORTED
+            try:
+                function(*arguments)
+            except Exception:
+                traceback.print_exc()
+                return INVALID_VALUE
+            return 0
+
+        _functions[function.__name__.encode()] = ctypes.CFUNCTYPE(c_int, *types)(guarded)
+        return function
+
+    return register
+
+
+@api(c_uint, context=False)
+def cuInit(flags):
+    assert flags == 0
+
+
+@api(POINTER(c_int), c_int, context=False)
+def cuDeviceGet(out, ordinal):
+    assert ordinal == 0
+    out[0] = 0
+
+
+@api(POINTER(c_int), c_int, c_int, context=False)
+def cuDeviceGetAttribute(out, attribute, device):
+    out[0] = {75: 8, 76: 9}[attribute]
+
+
+@api(c_void_p, c_int, c_int, context=False)
+def cuDeviceGetName(out, size, device):
+    name = b"Stand-in (no GPU)\0"[:size]
+    ctypes.memmove(out, name, len(name))
+
+
+@api(Out, c_int, context=False)
+def cuDevicePrimaryCtxRetain(out, device):
+    out[0] = _new("context")
+
+
+@api(Handle, context=False)
+def cuCtxSetCurrent(context):
+    _state["context"] = _get(context, str)
+
+
+@api(POINTER(c_size_t), POINTER(c_size_t))
+def cuMemGetInfo(free, total):
+    free[0], total[0] = memory.CAPACITY - memory.device.used, memory.CAPACITY
+
+
+@api(Out, c_uint)
+def cuStreamCreate(out, flags):
+    out[0] = _new(Stream())
+
+
+@api(Handle)
+def cuStreamDestroy(stream):
+    assert not _get(stream, Stream).queue, "work was still queued"
+    del objects[stream]
+
+
+@api(Handle)
+def cuStreamSynchronize(stream):
+    queue = _get(stream, Stream).queue
+    work, queue[:] = queue[:], []
+    for run in work:
+        run()
+
+
+def _copy(to, to_heap, source, source_heap, size, stream):
+    def check():
+        assert to_heap.holds(to, to + size), "the destination is pageable, freed or too small"
+        assert source_heap.holds(source, source + size), (
+            "the source is pageable, freed or too small"
+        )
+
+    check()
+    _get(stream, Stream).queue += [check, partial(ctypes.memmove, to, source, size)]
+
+
+@api(c_uint64, c_uint64, c_size_t, Handle)
+def cuMemcpyHtoDAsync(to, source, size, stream):
+    _copy(to, memory.device, source, memory.pinned, size, stream)
+
+
+@api(c_uint64, c_uint64, c_size_t, Handle)
+def cuMemcpyDtoHAsync(to, source, size, stream):
+    _copy(to, memory.pinned, source, memory.device, size, stream)
+
+
+@api(c_uint64, c_uint64, c_size_t, Handle)
+def cuMemcpyDtoDAsync(to, source, size, stream):
+    _copy(to, memory.device, source, memory.device, size, stream)
+
+
+@api(c_uint64, ctypes.c_ubyte, c_size_t, Handle)
+def cuMemsetD8Async(to, value, size, stream):
+    assert memory.device.holds(to, to + size)
+    _get(stream, Stream).queue.append(partial(ctypes.memset, to, value, size))
+
+
+@api(Out, c_void_p)
+def cuModuleLoadData(out, image):
+    out[0] = _new(Cubin(image_at(image)))
+
+
+@api(Handle)
+def cuModuleUnload(module):
+    _get(module, Cubin)
+    del objects[module]
+
+
+@api(Out, Handle, c_char_p)
+def cuModuleGetFunction(out, module, name):
+    assert name.decode() == _get(module, Cubin).entry
+    out[0] = _new(Function(objects[module]))
+
+
+@api(Handle, c_int, c_int)
+def cuFuncSetAttribute(function, attribute, value):
+    assert attribute == 8 and value <= MOST_SHARED_BYTES
+    _get(function, Function).shared_limit = value
+
+
+@api(Handle, c_int)
+def cuStreamBeginCapture(stream, mode):
+    _state["capture"] = (_get(stream, Stream), Graph())
+
+
+@api(Handle, *[c_uint] * 7, Handle, Out, c_void_p, in_capture=True)
+def cuLaunchKernel(function, x, y, z, threads_x, threads_y, threads_z, shared, stream, at, extra):
+    assert _state["capture"], "a kernel was launched outside a graph"
+    assert _state["capture"][0] is _get(stream, Stream) and extra is None
+    function = _get(function, Function)
+    assert 0 < x < 2**31 and 0 < y < 2**16 and 0 < z < 2**16, "the grid is out of range"
+    assert (threads_x, threads_y, threads_z) == function.cubin.block, "the block is not the cubin's"
+    assert function.source["shared_bytes"] <= shared <= function.shared_limit, "shared memory"
+
+    # Read now, by the cubin's own sizes: a graph keeps values, not the places they came from.
+    sizes, kernel = function.cubin.parameter_sizes, function.source["kernel"]
+    values = [
+        {4: c_int, 8: c_uint64}[size].from_address(at[i]).value for i, size in enumerate(sizes)
+    ]
+    passed = len(kernel["types"])
+    assert values[passed:] == [0] * (len(sizes) - passed), "Triton's scratch pointers must be null"
+    for name, size, value in zip(function.source["parameters"], sizes, values, strict=False):
+        assert size == (8 if "*" in kernel["types"][name] else 4), f"{name} has the wrong size"
+        if size == 8:
+            assert value % 16 == 0 and memory.device.holds(value, value + 1), (
+                f"{name} is no address"
+            )
+    _state["capture"][1].append((kernel, (x, y, z), values[:passed]))
+
+
+@api(Handle, Out, in_capture=True)
+def cuStreamEndCapture(stream, out):
+    (captured, graph), _state["capture"] = _state["capture"], None
+    assert captured is _get(stream, Stream)
+    out[0] = _new(graph)
+
+
+@api(Out, Handle, c_uint64)
+def cuGraphInstantiateWithFlags(out, graph, flags):
+    out[0] = _new(Executable(_get(graph, Graph)))
+
+
+@api(Handle)
+def cuGraphDestroy(graph):
+    _get(graph, Graph)
+    del objects[graph]
+
+
+@api(Handle)
+def cuGraphExecDestroy(executable):
+    _get(executable, Executable)
+    del objects[executable]
+
+
+@api(Handle, Handle)
+def cuGraphUpload(executable, stream):
+    _get(executable, Executable), _get(stream, Stream)
+
+
+@api(Handle, Handle)
+def cuGraphLaunch(executable, stream):
+    from tests.standin import interpreter  # slow to import, and many processes launch nothing
+
+    launches = _get(executable, Executable)
+    _get(stream, Stream).queue += [partial(interpreter.run, *launch) for launch in launches]
+
+
+@ctypes.CFUNCTYPE(c_void_p, c_char_p)
+def _lookup(name):
+    return ctypes.cast(_functions[name], c_void_p).value if name in _functions else None
+
+
+def install():
+    slot = c_void_p.in_dll(ctypes.CDLL("libcuda.so.1"), "lookup")
+    slot.value = ctypes.cast(_lookup, c_void_p).value
+    memory.install_cupy(lambda: bool(_state["capture"]))

@@ -1,0 +1,86 @@
+import itertools
+import json
+
+import pytest
+
+from engine.control.policy import Fixed
+from engine.front.prompts import Prompts
+from graphs.backends import no_progress
+from graphs.errors import UserError
+from graphs.prepared import prepare
+from graphs.sampling import Sampling
+from graphs.weights import streamed_bytes
+from tests.driving import engine
+from tools.bench.arms import Arm, Trace, interleave
+from tools.bench.prompts import OUR_PROMPTS, Prompt, read_prompts
+from tools.bench.report import decode_speed, paired_ratio, summarise
+
+WORK = [(Prompt("chat", [5 + i, 6, 7]), Sampling(max_tokens=9)) for i in range(3)]
+
+
+def test_decode_speed_leaves_out_the_whole_first_chunk():
+    trace = Trace(WORK[0][0], submitted=0, times=[10, 11, 12], sizes=[5, 2, 4], tokens=[0] * 11)
+    assert decode_speed([trace]) == 3
+
+
+def test_figures_follow_from_the_clock(bundle):
+    arm = Arm("off", 1, prepare(bundle, 1).load(None), Fixed(0))
+    arm.run(WORK[:1], clock=itertools.count().__next__)  # read twice a step
+    report = summarise(arm, arm, bandwidths=[1e9])
+    assert (report.ttft_ms.p50, report.gap_ms.p99, report.time_per_token_ms.p50) == (2000,) * 3
+    assert (report.decode_tokens_per_s, report.goodput_tokens_per_s) == (0.5, 9 / 20)
+    kv = 2 * 2 * 2 * 8 * 2 * 7.5  # a token's bytes, times the mean length in the last eight rounds
+    assert report.gb_per_s * 1e9 == pytest.approx(streamed_bytes("target", bundle.spec.target) + kv)
+
+
+def test_a_ratio_pairs_blocks_so_that_the_machines_swings_cancel():
+    ratio = paired_ratio([(10, 1), (10, 5), (10, 2)], [(10, 2), (10, 10), (10, 4)])
+    assert (ratio.value, ratio.low, ratio.high) == pytest.approx((2, 2, 2))
+    ratio = paired_ratio([(10, 1)] * 4, [(10, 1), (10, 3)] * 2)
+    assert ratio.low < ratio.value == 2 < ratio.high
+
+
+def test_arms_take_turns_and_take_turns_to_go_first(bundle, monkeypatch):
+    runner, order = prepare(bundle, 1).load(None), []
+    monkeypatch.setattr(
+        Arm, "run", lambda arm, work: order.append((arm.name, work[0][0].tokens[0]))
+    )
+    monkeypatch.setattr(runner.device, "bandwidth", lambda: 1.0)
+    interleave([Arm(name, 1, runner, Fixed(0)) for name in "ab"], WORK, 1, no_progress)
+    assert order == [("a", 5), ("b", 5), ("b", 6), ("a", 6), ("a", 7), ("b", 7)]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_spec_bench_files_read_however_they_were_saved(encoding, bundle, tmp_path):
+    lines = [{"question_id": 1, "category": "qa", "turns": ["é\u2028?", "more"]}, {"prompt": "b"}]
+    text = "\r\n\r\n".join(json.dumps(line, ensure_ascii=False) for line in lines)
+    (tmp_path / "p").write_text(text, encoding)
+    prompts = Prompts(bundle)
+    chat, raw = read_prompts(tmp_path / "p", prompts, bundle.spec, None)
+    assert chat == ("qa", prompts.encode_chat([{"role": "user", "content": "é\u2028?"}]))
+    assert (raw.category, len(raw.tokens)) == ("all", 1)
+
+
+@pytest.mark.parametrize(
+    "bad", ["{", "{}", '{"prompt_ids": [-1]}', '{"prompt": "%s"}' % ("a" * 600)]
+)
+def test_a_bad_prompt_is_named_by_its_line(bad, bundle, tmp_path):
+    (tmp_path / "p").write_text('{"prompt": "a"}\n\n' + bad)
+    with pytest.raises(UserError, match="line 3"):
+        read_prompts(tmp_path / "p", Prompts(bundle), bundle.spec, None)
+
+
+def test_our_prompts_cover_four_kinds_of_work(bundle):
+    prompts = read_prompts(OUR_PROMPTS, Prompts(bundle), bundle.spec, None)
+    assert {prompt.category for prompt in prompts} == {"chat", "code", "maths", "editing"}
+
+
+def test_bench_reports_each_policy_at_each_concurrency(bundle, tmp_path):
+    flags = ["--policies", "off,fixed:3", "--concurrency", "1,4", "--limit", 2, "--max-tokens", 90]
+    run = engine("bench", bundle.path, *flags, "--threads", 1, "--json", tmp_path / "r.json")
+    arms = json.loads((tmp_path / "r.json").read_text())["arms"]
+    found = [(arm["policy"], arm["concurrency"], arm["requests"]) for arm in arms]
+    assert found == [("off", 1, 2), ("fixed:3", 1, 2), ("off", 4, 8), ("fixed:3", 4, 8)]
+    assert all(arm["same_tokens"] and arm["gb_per_s"] > 0 for arm in arms)
+    assert arms[0]["acceptance_by_depth"][0] is None and arms[1]["acceptance_by_depth"][0] > 0
+    assert "TTFT" in run.stdout and "fixed:3" in run.stdout

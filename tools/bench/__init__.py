@@ -1,0 +1,1 @@
+"""`engine bench`: latency and goodput under each policy, with the arms interleaved."""

@@ -1,0 +1,123 @@
+"""Runs blocks of requests on a core, one policy at a time, and records when each token came."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from engine.control.policy import Policy
+from engine.core.loop import Core
+from engine.core.messages import Emitted, Submit
+from graphs.backends import Progress
+from graphs.buffers import declare
+from graphs.errors import UserError
+from graphs.runner import Runner
+from graphs.sampling import Sampling
+from graphs.weights import streamed_bytes
+from plugins.records import PAGE, Status
+from tools.bench.prompts import Prompt
+
+
+@dataclass
+class Trace:
+    """One request: when it was submitted, and when each chunk of tokens arrived."""
+
+    prompt: Prompt
+    submitted: float
+    times: list[float] = field(default_factory=list)
+    sizes: list[int] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)
+
+    @property
+    def decoded(self) -> int:
+        """The first chunk marks where decoding starts, so its tokens are not counted."""
+        return len(self.tokens) - self.sizes[0]
+
+    @property
+    def decode_seconds(self) -> float:
+        return self.times[-1] - self.times[0]
+
+
+@dataclass
+class Block:
+    traces: list[Trace] = field(default_factory=list)
+    seconds: float = 0.0
+    # Over the steps that were one round and no prefill:
+    streamed_bytes: int = 0
+    streamed_seconds: float = 0.0
+
+
+class Arm:
+    """One policy at one concurrency. Arms share a device, and each leaves it empty for the next."""
+
+    def __init__(self, name: str, concurrency: int, runner: Runner, policy: Policy) -> None:
+        self.name, self.concurrency, self.core = name, concurrency, Core(runner, policy)
+        self.blocks: list[Block] = []
+        models, buffers = runner.spec.models, declare(runner.spec, pages=1)
+        self._weights = {role: streamed_bytes(role, model) for role, model in models.items()}
+        self._kv = {role: buffers[f"{role}.pool"].nbytes // PAGE for role in models}
+
+    def run(
+        self,
+        work: Sequence[tuple[Prompt, Sampling]],
+        watch: Callable[[Emitted], None] | None = None,
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> Block:
+        """A closed loop: a new request starts whenever one ends."""
+        block, flying, started = Block(), 0, clock()
+        traces, counters = block.traces, self.core.counters
+        while flying or len(traces) < len(work):
+            while flying < self.concurrency and len(traces) < len(work):
+                prompt, sampling = work[len(traces)]
+                self.core.scheduler.submit(Submit(len(traces), prompt.tokens, sampling))
+                traces.append(Trace(prompt, clock()))
+                flying += 1
+            prefills, before = counters.prefills, clock()
+            events = self.core.step()
+            now = clock()
+            if counters.prefills == prefills and events:
+                block.streamed_bytes += self._bytes_read(events, traces)
+                block.streamed_seconds += now - before
+            for event in events:
+                if event.status == Status.BROKEN:
+                    raise UserError("the model gave logits that are not finite")
+                trace = traces[event.key]
+                trace.times.append(now)
+                trace.sizes.append(len(event.tokens))
+                trace.tokens += event.tokens
+                flying -= event.status != Status.RUNNING
+                if watch:
+                    watch(event)
+        block.seconds = clock() - started
+        self.blocks.append(block)
+        return block
+
+    def _bytes_read(self, events: list[Emitted], traces: list[Trace]) -> int:
+        """The least that a round must read: each pass's weights once, and its requests' KV."""
+        lengths = [len(traces[e.key].prompt.tokens) + len(traces[e.key].tokens) for e in events]
+        total = self._weights["target"] + self._kv["target"] * sum(lengths)
+        if steps := max(event.drafted for event in events):
+            drafted = sum(e.drafted * length for e, length in zip(events, lengths, strict=True))
+            total += steps * self._weights["draft"] + drafted * self._kv["draft"]
+        return total
+
+
+def interleave(
+    arms: Sequence[Arm], work: Sequence[tuple[Prompt, Sampling]], repeats: int, progress: Progress
+) -> list[float]:
+    """Runs each block on every arm before the next, taking turns to go first.
+
+    Returns the memory bandwidth, as measured after each turn.
+    """
+    concurrency, device = arms[0].concurrency, arms[0].core.runner.device
+    # A block of one is the finest interleaving. With more in flight it must be long enough to fill.
+    size = 1 if concurrency == 1 else 2 * concurrency
+    count = -(-len(work) // size) * repeats
+    bandwidths: list[float] = []
+    for index in range(count):
+        block = [work[(index * size + offset) % len(work)] for offset in range(size)]
+        for turn in range(len(arms)):
+            progress(f"Concurrency {concurrency}", len(bandwidths), count * len(arms))
+            arms[(index + turn) % len(arms)].run(block)
+            bandwidths.append(device.bandwidth())
+    progress(f"Concurrency {concurrency}", 1, 1)
+    return bandwidths

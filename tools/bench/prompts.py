@@ -1,0 +1,50 @@
+"""Reads prompt sets: Spec-Bench's JSON lines, or the line protocol's."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from engine.front.errors import RequestError
+from engine.front.prompts import Prompts
+from engine.front.request import Message, Request, check_prompt
+from graphs.errors import UserError
+from graphs.spec import Spec
+from graphs.textfiles import read_text
+
+OUR_PROMPTS = Path(__file__).with_name("prompts.jsonl")
+
+
+class Prompt(NamedTuple):
+    category: str
+    tokens: list[int]
+
+
+class _Line(msgspec.Struct):
+    category: str = "all"
+    turns: list[str] | None = None  # only the first is asked
+    messages: list[Message] | None = None
+    prompt: str | None = None
+    prompt_ids: list[int] | None = None
+
+
+def read_prompts(path: Path, encoder: Prompts, spec: Spec, limit: int | None) -> list[Prompt]:
+    """With a limit, takes evenly spaced lines, as such files are sorted by category."""
+    numbered = enumerate(read_text(path).split("\n"), start=1)
+    lines = [(number, text.strip()) for number, text in numbered if text.strip()]
+    if not lines:
+        raise UserError(f"{path} holds no prompts")
+    count = min(limit or len(lines), len(lines))
+    prompts = []
+    for number, text in (lines[index * len(lines) // count] for index in range(count)):
+        try:
+            line = msgspec.json.decode(text, type=_Line)
+            if line.turns and not line.messages:
+                line.messages = [Message("user", line.turns[0])]
+            fields = {name: getattr(line, name) for name in ("messages", "prompt", "prompt_ids")}
+            tokens = encoder.encode_request(msgspec.convert(fields, Request))
+            check_prompt(tokens, spec)
+        except (msgspec.DecodeError, RequestError) as error:
+            raise UserError(f"{path}, line {number}: {error}") from error
+        prompts.append(Prompt(line.category, tokens))
+    return prompts

@@ -1,0 +1,99 @@
+"""`engine bench`"""
+
+import contextlib
+from pathlib import Path
+
+import click
+
+from engine.control.policy import Fixed, fixed_k, make_policy
+from engine.front.prompts import Prompts
+from graphs.bundle import Bundle
+from graphs.prepared import prepare
+from graphs.sampling import Sampling
+from graphs.storage import require_writable, write_record
+from tools.bench.arms import Arm, interleave
+from tools.bench.display import print_report
+from tools.bench.prompts import OUR_PROMPTS, read_prompts
+from tools.bench.report import FORMAT_VERSION, Report, summarise
+from tools.flags import kv_tokens_flag, numbers, threads_flag
+from tools.progress import show_progress
+
+_File, _Positive = click.Path(path_type=Path, dir_okay=False), click.IntRange(1, 2**20)
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("path", metavar="BUNDLE", type=click.Path(path_type=Path))
+@click.option("--prompts", type=_File, help="JSON lines, as Spec-Bench has.  [default: our own]")
+@click.option("--limit", type=_Positive, help="Use only this many prompts, evenly spaced.")
+@click.option("--policies", default="off,adaptive", help="Compared with `off`, or with the first.")
+@click.option(
+    "--concurrency", default="1", callback=numbers, metavar="N,N", help="Requests in flight."
+)
+@click.option("--max-tokens", type=_Positive, default=96, help="Of each answer.")
+@click.option(
+    "--temperature", type=click.FloatRange(0, 1000), default=0.0, help="Requests are seeded."
+)
+@click.option("--repeats", type=_Positive, default=1, help="Passes over the prompts.")
+@click.option("--json", "json_path", type=_File, help="Also write the report here.")
+@kv_tokens_flag
+@threads_flag
+def bench(
+    path: Path,
+    prompts: Path | None,
+    limit: int | None,
+    policies: str,
+    concurrency: list[int],
+    max_tokens: int,
+    temperature: float,
+    repeats: int,
+    json_path: Path | None,
+    kv_tokens: int | None,
+    threads: int,
+) -> None:
+    """Measure latency and goodput under each policy, with the arms interleaved."""
+    bundle = Bundle(path)
+    spec, names = bundle.spec, list(dict.fromkeys(name.strip() for name in policies.split(",")))
+    for name in names:
+        fixed_k(name, spec)
+    if not all(1 <= level <= 4096 for level in concurrency):
+        raise click.BadParameter("each must be from 1 to 4096", param_hint="--concurrency")
+    if json_path:
+        require_writable(json_path)
+    ends = bundle.text.eos_tokens
+    work = [
+        (
+            prompt,
+            Sampling(max_tokens=max_tokens, stop_tokens=ends, temperature=temperature, seed=seed),
+        )
+        for seed, prompt in enumerate(
+            read_prompts(prompts or OUR_PROMPTS, Prompts(bundle), spec, limit)
+        )
+    ]
+
+    reports = []
+    with show_progress() as progress:
+        prepared = prepare(bundle, threads, progress)
+        runner, profile = prepared.load(kv_tokens), prepared.profile
+        with contextlib.closing(runner.device):
+            # Untimed, so that no arm pays for the first touch of memory.
+            Arm("warm-up", 1, runner, Fixed(0)).run([(work[0][0], Sampling(max_tokens=2))])
+            for level in dict.fromkeys(concurrency):
+                arms = [Arm(n, level, runner, make_policy(n, spec, profile.timings)) for n in names]
+                bandwidths = interleave(arms, work, repeats, progress)
+                baseline = next((arm for arm in arms if arm.name == "off"), arms[0])
+                reports += [summarise(arm, baseline, bandwidths) for arm in arms]
+    report = Report(
+        format_version=FORMAT_VERSION,
+        bundle=bundle.manifest.id,
+        models={role: f"{model.name} ({model.format})" for role, model in spec.models.items()},
+        derived=profile.derived,
+        machine=profile.machine,
+        threads=threads,
+        prompts=prompts.name if prompts else "built-in",
+        max_tokens=max_tokens,
+        temperature=temperature,
+        arms=reports,
+    )
+    print_report(report)
+    if json_path:
+        write_record(json_path, report)

@@ -1,0 +1,34 @@
+"""`engine build`"""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import click
+
+from graphs.builder import Build, refuse_to_overwrite
+from graphs.options import parse_options
+from tools.flags import build_flags, threads_flag
+from tools.overview import gather
+from tools.progress import show_progress
+
+
+@click.command()
+@click.argument("model")
+@click.option("-o", "--output", required=True, type=click.Path(path_type=Path), metavar="BUNDLE")
+@build_flags
+@threads_flag
+def build(model: str, output: Path, preset: Path | None, threads: int, **flags: Any) -> None:
+    """Build a bundle from MODEL, a Hugging Face name or a folder."""
+    started = time.monotonic()
+    options = parse_options(flags, preset)
+    refuse_to_overwrite(output)  # now, rather than after a download
+    planned = Build(model, options)
+    with show_progress() as progress:
+        bundle = planned.write(output, threads, progress)
+    checks = gather(bundle).checks
+    promise = checks[0].equality.promise if checks else "to be checked and timed at first start"
+    click.echo(
+        f"Built {output} in {time.monotonic() - started:.0f} s: {planned.backend_name} "
+        f"({planned.target}), {len(bundle.spec.buckets)} buckets, {promise}."
+    )

@@ -1,0 +1,73 @@
+"""`engine demo`"""
+
+import contextlib
+from pathlib import Path
+
+import click
+
+from engine.control.policy import make_policy
+from engine.core.messages import Emitted
+from engine.front.detokenizer import Detokenizer
+from engine.front.errors import RequestError
+from engine.front.prompts import Prompts
+from engine.front.request import check_prompt
+from graphs.bundle import Bundle
+from graphs.errors import UserError
+from graphs.prepared import prepare
+from graphs.sampling import Sampling
+from tools.bench.arms import Arm, Trace
+from tools.bench.prompts import Prompt
+from tools.bench.report import decode_speed
+from tools.flags import threads_flag
+from tools.progress import show_progress
+
+_QUESTION = "Write a Python function that tells whether a string is a palindrome, and explain it."
+
+
+@click.command()
+@click.argument("path", metavar="BUNDLE", type=click.Path(path_type=Path))
+@click.argument("question", default=_QUESTION)
+@click.option("--max-tokens", type=click.IntRange(min=1), default=160, show_default=True)
+@threads_flag
+def demo(path: Path, question: str, max_tokens: int, threads: int) -> None:
+    """Stream one answer without speculation and again with it, and compare the speeds."""
+    bundle = Bundle(path)
+    if bundle.spec.draft is None:
+        raise UserError(f"{path} has no draft model to speculate with; build it with --draft")
+    prompts = Prompts(bundle)
+    try:
+        prompt = Prompt("demo", prompts.encode_chat([{"role": "user", "content": question}]))
+        check_prompt(prompt.tokens, bundle.spec)
+    except RequestError as error:
+        raise UserError(str(error)) from error
+    sampling = Sampling(max_tokens=max_tokens, stop_tokens=bundle.text.eos_tokens)
+    with show_progress() as progress:
+        prepared = prepare(bundle, threads, progress)
+
+    click.echo(f"> {question}")
+    runner, traces = prepared.load(kv_tokens=None), []
+    with contextlib.closing(runner.device):
+        for name, title in (("off", "Without speculation"), ("adaptive", "With speculation")):
+            click.secho(f"\n{title}:", bold=True)
+            arm = Arm(name, 1, runner, make_policy(name, bundle.spec, prepared.profile.timings))
+            traces.append(_stream(arm, prompts, prompt, sampling))
+    plain, fast = (decode_speed([trace]) for trace in traces)
+    same = "the same" if traces[0].tokens == traces[1].tokens else "DIFFERENT"
+    if plain and fast:
+        click.echo(
+            f"\n{plain:.1f} tokens/s without speculation and {fast:.1f} with it: "
+            f"{fast / plain:.2f} times as fast, with {same} tokens."
+        )
+    else:
+        click.echo(f"\nThe answer was too short to time. Both runs gave {same} tokens.")
+
+
+def _stream(arm: Arm, prompts: Prompts, prompt: Prompt, sampling: Sampling) -> Trace:
+    detokenizer = Detokenizer(prompts.tokenizer, prompts.special_tokens)
+
+    def show(event: Emitted) -> None:
+        click.echo("".join(map(detokenizer.push, event.tokens)), nl=False)
+
+    trace = arm.run([(prompt, sampling)], show).traces[0]
+    click.echo(detokenizer.finish())
+    return trace

@@ -1,0 +1,71 @@
+"""`engine selftest`"""
+
+import platform
+import tempfile
+import time
+from functools import partial
+from importlib import metadata
+from pathlib import Path
+
+import click
+
+from graphs.backends import NAMES, get_backend, has_nvidia_gpu
+from graphs.errors import UserError
+from graphs.storage import require_writable, write_record
+from tools.flags import threads_flag
+from tools.selftest.report import FORMAT_VERSION, Report
+from tools.selftest.steps import all_steps, worker_command
+from tools.selftest.supervisor import run_steps
+
+_PACKAGES = ("draftgraph", "numpy", "torch", "triton", "cuda-bindings", "cupy")
+
+
+@click.command(context_settings={"show_default": True})
+@click.option("--backend", type=click.Choice(["auto", *NAMES]), default="auto")
+@click.option("--tiny", is_flag=True, help="Tiny models in place of real shapes, as with no GPU.")
+@click.option("--only", default="", metavar="TEXT", help="Run the steps whose names hold this.")
+@click.option("--seconds", type=click.FloatRange(min=1), default=460, help="For all the steps.")
+@click.option(
+    "--json", "path", type=click.Path(path_type=Path, dir_okay=False), default="selftest.json"
+)
+@threads_flag
+def selftest(backend: str, tiny: bool, only: str, seconds: float, path: Path, threads: int) -> int:
+    """Check and time a back end on this machine, with no checkpoint and no network."""
+    started = time.monotonic()
+    if backend == "auto":
+        backend = "cuda" if has_nvidia_gpu() else "cpu"
+    tiny = tiny or backend != "cuda"
+    chosen = get_backend(backend)
+    target = chosen.target(None)
+    get_backend("reference")  # says how to install it, if it is missing
+    require_writable(path)
+    names = [name for name in all_steps(tiny) if only in name]
+    if not names:
+        raise UserError(f"no step's name holds {only!r}")
+
+    report = Report(FORMAT_VERSION, backend, chosen.machine(), target, _versions(), False, 0, [])
+    with tempfile.TemporaryDirectory(prefix="selftest-") as folder:
+        command = partial(worker_command, backend, Path(folder), threads, tiny)
+        for outcome in run_steps(names, command, seconds, step_seconds=seconds / 3):
+            click.echo(f"{outcome.status:8}{outcome.seconds or 0:7.1f} s  {outcome.name}", err=True)
+            if outcome.status == "failed":
+                click.echo(outcome.message, err=True)
+            report.steps.append(outcome)
+            report.seconds = round(time.monotonic() - started, 1)
+            write_record(path, report)  # after every step, so that a killed run leaves its findings
+    counts = {
+        s: sum(step.status == s for step in report.steps) for s in ("passed", "failed", "skipped")
+    }
+    report.passed = not counts["failed"]
+    write_record(path, report)
+    summary = ", ".join(f"{count} {status}" for status, count in counts.items())
+    click.echo(f"{backend} on {report.machine}: {summary}. The report is in {path}.")
+    return 0 if report.passed else 1
+
+
+def _versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for package in metadata.distributions():
+        if (package.name or "").lower().replace("_", "-").split("-cuda")[0] in _PACKAGES:
+            found.setdefault(package.name, package.version)
+    return found

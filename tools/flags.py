@@ -1,0 +1,60 @@
+"""The flags that several subcommands share."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+import click
+
+from graphs import host
+from graphs.spec import Format
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+
+def numbers(context: click.Context, flag: click.Parameter, text: str | None) -> list[int] | None:
+    try:
+        return None if text is None else [int(part) for part in text.split(",")]
+    except ValueError:
+        raise click.BadParameter(f"{text!r} is not a list of numbers such as 1,2,4") from None
+
+
+threads_flag = click.option(
+    "--threads",
+    type=click.IntRange(1, 1024),
+    default=host.default_threads,
+    help="CPU threads.  [default: one per core]",
+)
+kv_tokens_flag = click.option(
+    "--kv-tokens",
+    type=click.IntRange(min=1),
+    help="Size of the KV pool; never less than one context.  [default: a quarter of free memory]",
+)
+
+
+def build_flags(command: Command) -> Command:
+    """Each is None unless given, so that a preset can fill it."""
+    formats = click.Choice(get_args(Format))
+
+    def listed(name: str, text: str) -> Callable[[Command], Command]:
+        return click.option(name, callback=numbers, metavar="N,N", help=text)
+
+    flags = [
+        click.option("--draft", metavar="MODEL", help="A smaller model with the same tokenizer."),
+        click.option(
+            "--backend", metavar="NAME", help="auto, cpu, cuda or reference.  [default: auto]"
+        ),
+        click.option(
+            "--arch", metavar="sm_90", help="Build for a GPU that is not in this machine."
+        ),
+        click.option("--weights", type=formats, help="[default: the checkpoint's precision]"),
+        click.option("--draft-weights", type=formats, help="[default: int8 on a CPU]"),
+        listed("--batch", "Batch sizes.  [default: 1,2,4,8]"),
+        listed("--k", "Draft depths; 0 is always built.  [default: 0,1,2,3,5]"),
+        listed("--prefill", "Prefill chunk sizes.  [default: 16,64, and 256 on a GPU]"),
+        click.option("--max-context", type=int, help="[default: the model's, up to 8192]"),
+        click.option("--preset", type=click.Path(path_type=Path), help="These options as TOML."),
+    ]
+    for flag in reversed(flags):
+        command = flag(command)
+    return command

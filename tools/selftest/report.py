@@ -1,0 +1,26 @@
+"""The self-test's report."""
+
+from typing import Any, Literal
+
+import msgspec
+
+FORMAT_VERSION = 1
+
+
+class Outcome(msgspec.Struct, omit_defaults=True):
+    name: str
+    status: Literal["passed", "failed", "skipped"]
+    seconds: float | None = None
+    message: str | None = None
+    figures: dict[str, Any] | None = None
+
+
+class Report(msgspec.Struct):
+    format_version: int
+    backend: str
+    machine: str | None
+    target: str
+    versions: dict[str, str]
+    passed: bool
+    seconds: float
+    steps: list[Outcome]

@@ -1,0 +1,138 @@
+"""The steps of a self-test, in order. Each returns its figures, or raises."""
+
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from graphs import profiler
+from graphs.backends import no_progress
+from graphs.buffers import page_bytes, working_bytes
+from graphs.prepared import check_backend, open_rig
+from graphs.selfcheck import CHECK_TOKENS, check_equality
+from graphs.weights import all_weights, streamed_bytes
+from tools.selftest import suite
+from tools.selftest.harness import Harness, Subject
+from tools.selftest.models import LLAMA_1B, LLAMA_8B, TINY, make_spec, random_weights
+
+Figures = dict[str, Any]
+Step = Callable[[Harness], Figures | None]
+
+_SLACK_BYTES = 1 << 30  # for modules, graphs, scratch and the allocator's rounding
+_SANITIZER_SECONDS = 90
+_SANITIZED = [
+    suite.a_long_context_and_wide_matrices_agree_with_the_reference,
+    suite.filters_keep_what_a_sort_would_keep,
+    suite.both_verifiers_pick_the_references_tokens,
+    suite.padding_leaves_every_other_page_alone,
+]
+
+
+class Skipped(Exception):
+    pass
+
+
+def _subjects(tiny: bool) -> list[Subject]:
+    if tiny:
+        draft = replace(TINY, layers=1)
+        spec = make_spec(TINY, draft, batches=(1,), ks=(0, 1), chunk_sizes=(4,), max_context=8)
+        return [Subject("tiny", spec, random_weights)]
+    real = partial(
+        make_spec,
+        batches=(1, 2, 4, 8),
+        ks=(0, 1, 2, 3, 5),
+        chunk_sizes=(16, 64, 256),
+        max_context=8192,
+    )
+    return [
+        Subject("llama-3.2-1b", real(LLAMA_1B, None), random_weights),
+        Subject("llama-3.1-8b", real(LLAMA_8B, LLAMA_1B), random_weights),
+    ]
+
+
+def all_steps(tiny: bool) -> dict[str, Step]:
+    """The most telling come first, in case time runs out."""
+    subjects = _subjects(tiny)
+    steps: dict[str, Step] = {f"suite/{check.__name__}": check for check in suite.CHECKS}
+    steps[f"build-check/{subjects[0].name}"] = partial(_check_as_a_build_does, subjects[0])
+    steps |= {f"timing/{subject.name}": partial(_time, subject) for subject in subjects}
+    steps |= {f"equal-bits/{subject.name}": partial(_compare_bits, subject) for subject in subjects}
+    steps[f"memory/{subjects[0].name}"] = partial(_watch_memory, subjects[0])
+    steps["memory/compute-sanitizer"] = _sanitize
+    return steps
+
+
+def _check_as_a_build_does(subject: Subject, harness: Harness) -> Figures:
+    recipe = harness.recipe(subject)
+    variant, equality, error = check_backend(harness.backend, recipe, harness.threads, no_progress)
+    assert equality.promise == "token-equal", equality
+    return {"variant": variant, "reference_error": error}
+
+
+def _compare_bits(subject: Subject, harness: Harness) -> Figures:
+    backend, recipe, found = harness.backend, harness.recipe(subject), {}
+    for variant in backend.VARIANTS:
+        with open_rig(backend, recipe, CHECK_TOKENS, harness.threads, variant) as rig:
+            found[variant] = check_equality(rig, no_progress)
+    assert found[backend.VARIANTS[-1]].promise == "token-equal", found
+    return {variant: msgspec.to_builtins(equality) for variant, equality in found.items()}
+
+
+def _time(subject: Subject, harness: Harness) -> Figures:
+    spec, tokens = subject.spec, profiler.rig_tokens(subject.spec.chunk_sizes)
+    with open_rig(harness.backend, harness.recipe(subject), tokens, harness.threads) as rig:
+        timings = profiler.time_programs(rig, no_progress)
+        bandwidth = rig.device.bandwidth()
+    plain_seconds = timings[spec.bucket_for(1, 0).name].median_ms / 1000
+    streamed = streamed_bytes("target", spec.target) / plain_seconds
+    return {
+        "weights": "random, so round times are real and nothing follows about acceptance",
+        "plain_tokens_per_s": 1 / plain_seconds,
+        "plain_gb_per_s": streamed / 1e9,
+        "bandwidth_gb_per_s": bandwidth / 1e9,
+        "programs": msgspec.to_builtins(timings),
+    }
+
+
+def _watch_memory(subject: Subject, harness: Harness) -> Figures:
+    """A device takes about what its buffers declare, and no more once it runs."""
+    if harness.name != "cuda":
+        raise Skipped("the host's free memory moves for many reasons")
+    spec, backend, recipe = subject.spec, harness.backend, harness.recipe(subject)
+    before = backend.free_memory()
+    with open_rig(backend, recipe, profiler.rig_tokens(spec.chunk_sizes), harness.threads) as rig:
+        declared = sum(weight.nbytes for weight in all_weights(spec).values())
+        declared += working_bytes(spec) + rig.runner.pages * page_bytes(spec)
+        loaded = before - backend.free_memory()
+        profiler.time_programs(rig, no_progress, least_sweeps=1)
+        grown = before - backend.free_memory() - loaded
+    kept = before - backend.free_memory()
+    figures = {"declared": declared, "loaded": loaded, "grown": grown, "kept_after_close": kept}
+    assert loaded <= declared + _SLACK_BYTES and grown <= 0 and kept <= loaded - declared, figures
+    return figures
+
+
+def _sanitize(harness: Harness) -> Figures:
+    tool = shutil.which("compute-sanitizer")
+    # Without the kernel module there is no real GPU for it to attach to.
+    if harness.name != "cuda" or not tool or not Path("/dev/nvidiactl").exists():
+        raise Skipped("needs the cuda back end, a real GPU and compute-sanitizer")
+    names = [f"suite/{check.__name__}" for check in _SANITIZED]
+    worker = worker_command(harness.name, harness.folder, harness.threads, True, names)
+    command = [tool, "--tool", "memcheck", "--error-exitcode", "9", *worker]
+    run = subprocess.run(command, capture_output=True, text=True, timeout=_SANITIZER_SECONDS)
+    assert run.returncode == 0, (run.stdout + run.stderr)[-3000:]
+    return {"checks": names}
+
+
+def worker_command(
+    backend: str, folder: Path, threads: int, tiny: bool, names: list[str]
+) -> list[str]:
+    job = msgspec.json.encode([backend, str(folder), threads, tiny, names]).decode()
+    return [sys.executable, "-P", "-m", "tools.selftest.worker", job]
