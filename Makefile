@@ -55,10 +55,11 @@ gpu-wheels:
 
 # Runs from the bare checkout, on the host's own torch, Triton, cuda-python and CuPy.
 REPORT ?= selftest.json
+BARE = PYTHONPATH="$(CURDIR):$(CURDIR)/build/site$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON)
 gpu-check:
 	@for wheel in $(wildcard wheels/*.whl); do $(PYTHON) -m zipfile -e $$wheel build/site; done
-	PYTHONPATH="$(CURDIR):$(CURDIR)/build/site$${PYTHONPATH:+:$$PYTHONPATH}" \
-	    $(PYTHON) -m tools selftest --backend cuda --json "$(REPORT)" $(SELFTEST)
+	@$(BARE) -c 'import msgspec' || { echo "error: install msgspec, or bring what 'make gpu-wheels' fetches"; exit 1; }
+	$(BARE) -m tools selftest --backend cuda --json "$(REPORT)" $(SELFTEST)
 
 clean:
 	rm -rf .venv .venv-triton build dist wheels

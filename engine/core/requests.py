@@ -61,7 +61,9 @@ class Requests:
         start = self.length[slot]
         self.tokens[slot, start : start + len(tokens)] = tokens
         self.length[slot] = start + len(tokens)
-        self.cached["target"][slot], self.cached["draft"][slot] = target_length, draft_length
+        self.cached["target"][slot] = target_length
+        # The device is not told of a draft's catch-up until it is complete.
+        self.cached["draft"][slot] = max(draft_length, self.cached["draft"][slot])
         self.rounds[slot] += 1
 
     def uncached(self, slot: int, role: str) -> int:

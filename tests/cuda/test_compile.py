@@ -50,6 +50,16 @@ def test_a_matrix_has_one_cubin_for_all_buckets_and_a_layer_six_kernels(lowered)
     assert sum(kernel.function == "attention.attention" for kernel in kernels.values()) == 1
 
 
+def test_converted_weights_never_feed_a_warpgroup_product(tmp_path):
+    spec = make_spec(LLAMA_8B, None, "fp16")
+    kernels = lower(spec, all_programs(spec), wide=False)[1]
+    products = {key: one for key, one in kernels.items() if one.function == "linear.linear"}
+    assert products and not any(one.warpgroups for one in products.values())
+    # The compiler refuses a kernel whose PTX has them all the same.
+    [compiled] = compile_all(dict([products.popitem()]), "sm_90", tmp_path, no_progress).values()
+    assert compiled.spilled_bytes == 0
+
+
 def test_scratch_is_sized_for_what_the_kernels_write():
     assert sample.FINDINGS.value == tiling.FINDINGS
 

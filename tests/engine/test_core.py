@@ -163,6 +163,13 @@ def test_a_long_prompt_delays_a_stream_by_one_chunk_a_round(bundle, monkeypatch)
     assert keys == {0, 1}
 
 
+def test_a_draft_catches_up_over_several_rounds_and_then_drafts(bundle):
+    core = make_core(bundle, "fixed:2")
+    core.scheduler.submit(Submit(0, prompt(200), Sampling(max_tokens=30)))
+    assert [event.drafted for event in drain(core)[0][:5]] == [0, 0, 0, 2, 2]
+    assert core.counters.prefills == 4 + 4
+
+
 def test_lower_priority_numbers_are_admitted_first(target, tmp_path):
     core = make_core(build(target, tmp_path / "bundle"))
     for key, priority in enumerate([5, 0, -1, 0]):

@@ -8,11 +8,11 @@ import pytest
 from tokenizers import Tokenizer
 
 from graphs import derived, storage
+from graphs.buffers import page_bytes
 from graphs.bundle import Bundle
 from graphs.errors import UserError
 from graphs.options import parse_options
 from graphs.prepared import is_prepared, pool_pages, prepare
-from graphs.buffers import page_bytes
 from graphs.sampling import Sampling
 from tests.checkpoints import CONFIG, build, byte_tokenizer, write_checkpoint
 from tests.driving import generate, make_core

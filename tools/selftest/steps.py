@@ -16,6 +16,7 @@ from graphs.backends import no_progress
 from graphs.buffers import page_bytes, working_bytes
 from graphs.prepared import check_backend, open_rig
 from graphs.selfcheck import CHECK_TOKENS, check_equality
+from graphs.spec import Format, Model
 from graphs.weights import all_weights, streamed_bytes
 from tools.selftest import suite
 from tools.selftest.harness import Harness, Subject
@@ -25,6 +26,7 @@ Figures = dict[str, Any]
 Step = Callable[[Harness], Figures | None]
 
 _SLACK_BYTES = 1 << 30  # for modules, graphs, scratch and the allocator's rounding
+_NOISE_BYTES = 8 << 20  # free memory is the whole GPU's, and the driver uses some too
 _SANITIZER_SECONDS = 90
 _SANITIZED = [
     suite.a_long_context_and_wide_matrices_agree_with_the_reference,
@@ -56,6 +58,17 @@ def _subjects(tiny: bool) -> list[Subject]:
     ]
 
 
+def _slices(tiny: bool) -> list[Subject]:
+    """Two layers in each float format: wide enough to pipeline, small enough for the reference."""
+    shape = replace(TINY, layers=1) if tiny else replace(LLAMA_8B, layers=2)
+    formats: tuple[Format, ...] = ("fp16",) if tiny else ("bf16", "fp16", "fp32")
+    wide = suite.WIDE.spec
+    return [
+        Subject(f"slice-{f}", replace(wide, target=Model("target", shape, f)), random_weights)
+        for f in formats
+    ]
+
+
 def all_steps(tiny: bool) -> dict[str, Step]:
     """The most telling come first, in case time runs out."""
     subjects = _subjects(tiny)
@@ -63,6 +76,12 @@ def all_steps(tiny: bool) -> dict[str, Step]:
     steps[f"build-check/{subjects[0].name}"] = partial(_check_as_a_build_does, subjects[0])
     steps |= {f"timing/{subject.name}": partial(_time, subject) for subject in subjects}
     steps |= {f"equal-bits/{subject.name}": partial(_compare_bits, subject) for subject in subjects}
+    slices = _slices(tiny)
+    for one in slices:
+        agrees = suite.a_long_context_and_wide_matrices_agree_with_the_reference
+        steps[f"reference/{one.name}"] = partial(agrees, subject=one)
+    filters = suite.filters_keep_what_a_sort_would_keep
+    steps[f"filters/{slices[0].name}"] = partial(filters, subject=slices[0])
     steps[f"memory/{subjects[0].name}"] = partial(_watch_memory, subjects[0])
     steps["memory/compute-sanitizer"] = _sanitize
     return steps
@@ -114,7 +133,8 @@ def _watch_memory(subject: Subject, harness: Harness) -> Figures:
         grown = before - backend.free_memory() - loaded
     kept = before - backend.free_memory()
     figures = {"declared": declared, "loaded": loaded, "grown": grown, "kept_after_close": kept}
-    assert loaded <= declared + _SLACK_BYTES and grown <= 0 and kept <= loaded - declared, figures
+    assert loaded <= declared + _SLACK_BYTES, figures
+    assert grown <= _NOISE_BYTES and kept <= loaded - declared + _NOISE_BYTES, figures
     return figures
 
 
@@ -125,8 +145,20 @@ def _sanitize(harness: Harness) -> Figures:
         raise Skipped("needs the cuda back end, a real GPU and compute-sanitizer")
     names = [f"suite/{check.__name__}" for check in _SANITIZED]
     worker = worker_command(harness.name, harness.folder, harness.threads, True, names)
-    command = [tool, "--tool", "memcheck", "--error-exitcode", "9", *worker]
+    # The bindings probe for driver functions, which it would count as errors. We check every call.
+    command = [
+        tool,
+        "--tool",
+        "memcheck",
+        "--report-api-errors",
+        "no",
+        "--error-exitcode",
+        "9",
+        *worker,
+    ]
     run = subprocess.run(command, capture_output=True, text=True, timeout=_SANITIZER_SECONDS)
+    if "Device not supported" in run.stdout + run.stderr:
+        raise Skipped("compute-sanitizer cannot attach to this GPU")
     assert run.returncode == 0, (run.stdout + run.stderr)[-3000:]
     return {"checks": names}
 

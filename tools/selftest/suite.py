@@ -5,6 +5,7 @@ Checks are kept short, because CI runs the GPU kernels through them in an interp
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 from msgspec.structs import replace
@@ -22,8 +23,8 @@ from tools.selftest import models
 from tools.selftest.harness import Harness, Subject
 from tools.selftest.models import STATES, TINY
 
-Check = Callable[[Harness], None]
-CHECKS: list[Check] = []
+Check = TypeVar("Check", bound=Callable[[Harness], None])
+CHECKS: list[Callable[[Harness], None]] = []
 _CLOSE = 0.03  # of the logits' spread; bf16 activations cost a fifth of this
 
 
@@ -111,6 +112,14 @@ def _lengths(result: np.void) -> tuple[int, int, int]:
     return int(result["length"]), int(result["target_length"]), int(result["draft_length"])
 
 
+def _kept_by_sorting(scores: np.ndarray, top_k: int, top_p: float, min_p: float) -> np.ndarray:
+    kept: np.ndarray = np.sort(scores.astype(np.float64))[::-1]
+    kept = kept[np.exp(kept - kept[0]) >= min_p]
+    kept = kept[kept >= kept[: top_k or None][-1]]
+    mass = np.exp(kept - kept[0]).cumsum()
+    return kept if top_p == 1 else kept[kept >= kept[(mass < top_p * mass[-1]).sum()]]
+
+
 def _write_nan(rig: Rig, buffer: str, rows: Sequence[int] | np.ndarray | None = None) -> None:
     shape, dtype = declare(rig.spec, rig.runner.pages)[buffer]
     nans = np.full(shape[1:], np.nan, dtype)
@@ -126,10 +135,12 @@ def both_models_agree_with_the_reference(harness: Harness) -> None:
 
 
 @check
-def a_long_context_and_wide_matrices_agree_with_the_reference(harness: Harness) -> None:
-    prompt = np.random.default_rng(0).integers(WIDE.spec.vocab, size=262, dtype=np.int32)
+def a_long_context_and_wide_matrices_agree_with_the_reference(
+    harness: Harness, subject: Subject = WIDE
+) -> None:
+    prompt = np.random.default_rng(0).integers(subject.spec.vocab, size=262, dtype=np.int32)
     logits = []
-    with harness.with_oracle(WIDE) as rigs:
+    with harness.with_oracle(subject) as rigs:
         for rig in rigs:
             rig.start(0, prompt)
             logits.append(rig.plain(0, 1)[1])
@@ -175,7 +186,7 @@ def both_verifiers_pick_the_references_tokens(harness: Harness) -> None:
 
 
 @check
-def filters_keep_what_a_sort_would_keep(harness: Harness) -> None:
+def filters_keep_what_a_sort_would_keep(harness: Harness, subject: Subject = WIDE) -> None:
     # temperature, top-k, top-p, min-p. The hot rows keep more than one tile of candidates.
     settings = [
         (1.0, 50, 1.0, 0.0),
@@ -188,7 +199,7 @@ def filters_keep_what_a_sort_would_keep(harness: Harness) -> None:
         (1.5, 0, 0.5, 0.02),
     ]
     bucket = Bucket(8, 0, False)
-    with harness.rig(WIDE) as rig:
+    with harness.rig(subject) as rig:
         for slot, (temperature, top_k, top_p, min_p) in enumerate(settings):
             sampling = Sampling(
                 max_tokens=9, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p
@@ -199,12 +210,9 @@ def filters_keep_what_a_sort_would_keep(harness: Harness) -> None:
         scores, draws = rig.device.read("target.scores", 8), rig.device.read("target.draws", 8)
     for row, (temperature, top_k, top_p, min_p) in enumerate(settings):
         assert_allclose(scores[row], logits[row] / temperature, rtol=1e-6)
-        ranked = np.sort(scores[row].astype(np.float64))[::-1]
-        weights = np.exp(ranked - ranked[0])
-        mass = weights[weights >= min_p][: top_k or None].cumsum()
-        count = len(mass) if top_p == 1 else int((mass < top_p * mass[-1]).sum()) + 1
-        assert_equal(int((scores[row] >= draws[row]["cut"]).sum()), count, f"row {row}")
-        assert_allclose(draws[row]["log_total"], ranked[0] + np.log(mass[count - 1]), atol=1e-4)
+        kept = _kept_by_sorting(scores[row], top_k, top_p, min_p)
+        assert_equal(int((scores[row] >= draws[row]["cut"]).sum()), len(kept), f"row {row}")
+        assert_allclose(draws[row]["log_total"], np.logaddexp.reduce(kept), atol=1e-4)
         assert scores[row, emitted(results[row])[0]] >= draws[row]["cut"], f"row {row}"
         assert_array_equal(
             reported[row]["top_tokens"], np.argsort(-logits[row], kind="stable")[:20]

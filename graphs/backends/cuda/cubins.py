@@ -29,18 +29,26 @@ def compile_kernel(kernel: Kernel, arch: str, path: Path) -> Compiled:
     signature = {name: kernel.types.get(name, "constexpr") for name in names}
     # Without this promise, which the device asserts, Triton makes no wide or asynchronous loads.
     aligned = {(i,): [["tt.divisibility", 16]] for i, n in enumerate(names) if "*" in signature[n]}
+    threads = 32 * kernel.warps
+    os.environ["DISABLE_MMA_V3"] = "0" if kernel.warpgroups else "1"
     built = triton.compile(
         ASTSource(function, signature, kernel.constants, aligned),
         target=GPUTarget("cuda", int(arch.removeprefix("sm_")), 32),
-        # A fused multiply-add in one place and not another would break bit equality.
-        options={"num_warps": kernel.warps, "num_stages": kernel.stages, "enable_fp_fusion": False},
+        options={
+            "num_warps": kernel.warps,
+            "num_stages": kernel.stages,
+            # A fused multiply-add in one place and not another would break bit equality.
+            "enable_fp_fusion": False,
+            # Left to itself, the assembler spills a few registers to reach a round number.
+            "maxnreg": min(255, 65536 // threads),
+        },
     )
     path.write_bytes(built.asm["cubin"])
 
     metadata, parameters = built.metadata, [name for name in names if name in kernel.types]
     if metadata.global_scratch_size or getattr(metadata, "profile_scratch_size", 0):
         raise AbiError("the kernel wants scratch memory, which we do not pass")
-    threads = 32 * metadata.num_warps
+    assert kernel.warpgroups or "wgmma" not in built.asm["ptx"], "DISABLE_MMA_V3 has no effect"
     extra = check_abi(built.asm["ptx"], [kernel.types[name] for name in parameters], threads)
     registers, spilled = _resources(path)
     return Compiled(

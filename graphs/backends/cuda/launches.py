@@ -17,6 +17,7 @@ class Kernel(msgspec.Struct, frozen=True):
     constants: dict[str, bool | int | float | str | None]
     warps: int
     stages: int
+    warpgroups: bool = True  # whether sm_90's warpgroup products may be used
 
 
 class Compiled(msgspec.Struct, frozen=True):

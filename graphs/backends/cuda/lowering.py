@@ -58,6 +58,8 @@ class _Lowering:
         grid: tuple[int, ...],
         warps: int,
         stages: int = 1,
+        warpgroups: bool = True,
+        /,
         **arguments: _Argument,
     ) -> None:
         """Arguments in capitals, and pointers that are None, are compiled in."""
@@ -69,7 +71,7 @@ class _Lowering:
                 constants[name] = value
             else:
                 types[name], passed[name] = "i32", int(value)
-        kernel = Kernel(function, types, constants, warps, stages)
+        kernel = Kernel(function, types, constants, warps, stages, warpgroups)
         if (spelled := repr(kernel)) not in self._keys:
             self._keys[spelled] = f"{function.partition('.')[2]}-{digest(kernel)[:10]}"
             self.kernels[self._keys[spelled]] = kernel
@@ -139,6 +141,9 @@ class _Lowering:
             (row_tiles, tiles.columns, tiles.splits),
             4,
             tiles.stages,
+            # Other formats are converted in registers, which Triton 3.6 overwrites while a
+            # pipelined warpgroup product is still reading them.
+            weight.format == "bf16",
             **self._pointers(op, "rows weight bias out"),
             x=gained if op.gain else self._pointer(op.x),
             squares=squares,
@@ -189,8 +194,8 @@ class _Lowering:
         self._launch(
             "attention.attention",
             (tiles, kv_heads, sharers),
-            4,
-            3,
+            8,
+            5,  # the page table's indirection takes two stages; this leaves K and V two buffers
             **self._pointers(op, "rows query pool branch page_table out"),
             partials=self._scratch("partials", tiles * kv_heads * splits * part * (sharers > 1)),
             arrivals=self._scratch("arrivals", tiles * kv_heads, "i32"),
@@ -230,7 +235,7 @@ class _Lowering:
         self._launch(
             "sample.summarise",
             (rows,),
-            16,
+            8,
             1,
             **each,
             **findings,
