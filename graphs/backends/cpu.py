@@ -123,9 +123,13 @@ class CpuDevice(HostBuffers):
         if len(memory) < 1 << 29:
             memory = allocate(1 << 29)
             memory[:] = 1
-        start = time.perf_counter()
-        self._workers.stream(memory)
-        return len(memory) / (time.perf_counter() - start)
+
+        def seconds(streams: int) -> float:
+            start = time.perf_counter()
+            self._workers.stream(memory, streams)
+            return time.perf_counter() - start
+
+        return len(memory) / min(map(seconds, (1, 2, 4)))
 
     def close(self) -> None:
         # Tapes hold bare addresses, so they must not outlive the memory.

@@ -16,7 +16,7 @@ using namespace nb::literals;
 #define DECLARE_ISA(name)                                \
   namespace name {                                       \
   void add_op(Tape&, const std::string&, const Fields&); \
-  uint32_t stream(const char*, size_t);                  \
+  uint32_t stream(const char*, size_t, int);             \
   }
 DECLARE_ISA(portable)
 DECLARE_ISA(avx2)
@@ -57,14 +57,15 @@ void add_op(Tape& tape, const std::string& op, decltype(Fields::values) values) 
 }
 
 // Reads `memory` once on all threads. Returns the XOR of its words, so that no read is skipped.
-uint32_t stream(Workers& workers, nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig> memory) {
+uint32_t stream(Workers& workers, nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig> memory,
+                int streams) {
   constexpr size_t TASK = 1 << 20;
   const char* from = reinterpret_cast<const char*>(memory.data());
   const size_t bytes = memory.size();
   std::atomic<uint32_t> check{0};
   Tape tape{};
   tape.add_step(int((bytes + TASK - 1) / TASK), [&](int task, Scratch) {
-    check ^= usable()[0].stream(from + task * TASK, std::min(TASK, bytes - task * TASK));
+    check ^= usable()[0].stream(from + task * TASK, std::min(TASK, bytes - task * TASK), streams);
   });
   nb::gil_scoped_release release;
   workers.replay(tape);

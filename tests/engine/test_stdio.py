@@ -14,7 +14,7 @@ ENDLESS = {"prompt": "a", "ignore_eos": True}
 
 
 def outcome(replies):
-    """The last line, less what may differ with speculation, after checking it against the stream."""
+    """The last line, checked against the stream, less what may differ with speculation."""
     *deltas, last = replies
     if deltas:
         assert "".join(delta["delta"] for delta in deltas) == last["text"]

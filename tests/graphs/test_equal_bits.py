@@ -23,7 +23,7 @@ def subject(format, **shape):
 
 
 def scored(rig, batch, width, chunk):
-    """The logits after each of the last nine tokens, `width` at a time, in the batch's last lane."""
+    """The logits after each of the last nine tokens, `width` at a time, in the last lane."""
     slot, bucket, rows = batch - 1, Bucket(batch, width - 1, False), []
     rig.fill("target", slot, TOKENS[: START + 1], size=chunk)
     for start in range(START, len(TOKENS), width):

@@ -49,6 +49,7 @@ def test_a_non_finite_input_spoils_its_own_row_and_no_other(isa, format, bad):
     assert np.isfinite(out).tolist() == [[True] * 4, [False] * 4, [True] * 4]
 
 
-def test_the_bandwidth_probe_reads_every_byte():
+@pytest.mark.parametrize("streams", [1, 2, 4])
+def test_the_bandwidth_probe_reads_every_byte(streams):
     words = np.random.default_rng(0).integers(2**32, size=3 << 18 | 16, dtype=np.uint32)
-    assert _native.Workers(2).stream(words.view(np.uint8)) == np.bitwise_xor.reduce(words)
+    assert _native.Workers(2).stream(words.view(np.uint8), streams) == np.bitwise_xor.reduce(words)

@@ -118,7 +118,8 @@ def test_an_interrupted_build_harms_no_earlier_bundle(number, target, tmp_path):
 
 
 def test_serving_imports_nothing_slow():
-    code = "import sys, tools.commands.serve, engine.core.process, graphs.backends.cuda; print(*sys.modules)"
+    ours = "tools.commands.serve, engine.core.process, graphs.backends.cuda"
+    code = f"import sys, {ours}; print(*sys.modules)"
     loaded = engine("-c", code, command=sys.executable).stdout.split()
     assert not {"torch", "triton", "scipy", "huggingface_hub", "cupy"} & set(loaded)
 

@@ -9,7 +9,8 @@ for name in sys.argv[1:]:
         os._exit(3)
     if name == "hang":
         time.sleep(600)
-    print(json.dumps({"name": name, "status": "failed" if name == "fail" else "passed"}), flush=True)
+    status = "failed" if name == "fail" else "passed"
+    print(json.dumps({"name": name, "status": status}), flush=True)
 """
 
 
