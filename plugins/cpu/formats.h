@@ -1,11 +1,13 @@
 // The weight formats, as graphs/backends/cpu_packing.py lays them out.
 //
 // A matrix is a run of panels. A panel holds 16 outputs, one to a lane, in reading order, so a
-// thread reads one stream and never sums across lanes. Each format offers:
+// thread reads straight through and never sums across lanes. Each format offers:
 //
 //   panel_bytes, row_bytes   the size of a panel, and of one prepared row of activations
 //   prepare                  puts a row of activations into the form that `multiply` wants
-//   multiply<R>              one panel times R rows; a row's arithmetic is the same for every R
+//   multiply<R, P>           P panels times R rows, into out[panel * R + row]; an output's
+//                            arithmetic is the same for every R and P
+//   PAIRED_ROWS              up to this many rows, memory is the limit, and two panels are read
 //   weight                   one element, for the embedding
 #pragma once
 #include <stdexcept>
@@ -17,13 +19,18 @@ namespace ISA {
 
 constexpr int PANEL = 16;
 
-// What to prefetch while a panel is read: `step` bytes further for each 64 consumed.
-struct Ahead {
-  const char* at;
-  int step;
+// How weights are fetched. One panel is prefetched for; a pair is two streams, which the hardware
+// follows faster when left alone.
+struct Reading {
+  const char* ahead;
+  int step;    // how far `ahead` moves for each 64 bytes consumed
+  size_t gap;  // between the panels of a pair
+
+  template <int P>
   INLINE void line() {
-    __builtin_prefetch(at, 0, 2);
-    at += step;
+    if (P > 1) return;
+    __builtin_prefetch(ahead, 0, 2);
+    ahead += step;
   }
 };
 
@@ -45,28 +52,31 @@ INLINE float quantize(const float* x, float limit, Level* levels) {
 // Panel: [inputs][16] floats of some width. Activations stay fp32.
 template <class Decode>
 struct Floats {
-  static constexpr int GROUP = 2, STRIDE = Decode::BYTES * PANEL, MOST_ROWS = 6;
+  static constexpr int GROUP = 2, STRIDE = Decode::BYTES * PANEL, MOST_ROWS = 6, PAIRED_ROWS = 2;
 
   static size_t panel_bytes(int groups) { return size_t(groups) * GROUP * STRIDE; }
   static size_t row_bytes(int groups) { return size_t(groups) * GROUP * sizeof(float); }
   static void prepare(const float* x, int groups, char* to) { std::memcpy(to, x, row_bytes(groups)); }
 
-  template <int R>
-  static void multiply(const char* panel, int groups, const char* rows, size_t stride, Ahead ahead,
+  template <int R, int P>
+  static void multiply(const char* panel, int groups, const char* rows, size_t stride, Reading reading,
                        F8 (*out)[2]) {
-    F8 sums[R][2] = {};
+    F8 sums[P * R][2] = {};
     for (int group = 0; group < groups; group++) {
-      for (int line = 0; line < GROUP * STRIDE / 64; line++) ahead.line();
+      for (int line = 0; line < GROUP * STRIDE / 64; line++) reading.line<P>();
       for (int i = 0; i < GROUP; i++, panel += STRIDE, rows += sizeof(float)) {
-        const F8 low = Decode::half(panel, 0), high = Decode::half(panel, 1);
-        for (int r = 0; r < R; r++) {
-          const F8 x = splat(load<float>(rows + r * stride));
-          sums[r][0] = fma(low, x, sums[r][0]);
-          sums[r][1] = fma(high, x, sums[r][1]);
+        for (int p = 0; p < P; p++) {
+          const char* weights = panel + p * reading.gap;
+          const F8 low = Decode::half(weights, 0), high = Decode::half(weights, 1);
+          for (int r = 0; r < R; r++) {
+            const F8 x = splat(load<float>(rows + r * stride));
+            sums[p * R + r][0] = fma(low, x, sums[p * R + r][0]);
+            sums[p * R + r][1] = fma(high, x, sums[p * R + r][1]);
+          }
         }
       }
     }
-    for (int r = 0; r < R; r++) out[r][0] = sums[r][0], out[r][1] = sums[r][1];
+    for (int i = 0; i < P * R; i++) out[i][0] = sums[i][0], out[i][1] = sums[i][1];
   }
 
   static float weight(const char* panel, int lane, int input) {
@@ -94,7 +104,7 @@ struct DecodeFp32 {
 // Group: [32 input pairs][16 outputs][2] bytes, then 16 fp16 scales.
 // Activations get 16 bits, which makes their rounding negligible beside the weights'.
 struct Int8 {
-  static constexpr int GROUP = 64, BLOCK = GROUP * PANEL + 32, MOST_ROWS = 6;
+  static constexpr int GROUP = 64, BLOCK = GROUP * PANEL + 32, MOST_ROWS = 6, PAIRED_ROWS = 2;
   struct Prepared {
     int16_t levels[GROUP];
     float scale;
@@ -108,34 +118,44 @@ struct Int8 {
       row[group].scale = quantize<GROUP>(x + group * GROUP, 32767, row[group].levels);
   }
 
-  template <int R>
-  static void multiply(const char* panel, int groups, const char* rows, size_t stride, Ahead ahead,
+  template <int R, int P>
+  static void multiply(const char* panel, int groups, const char* rows, size_t stride, Reading reading,
                        F8 (*out)[2]) {
-    for (int r = 0; r < R; r++) out[r][0] = out[r][1] = F8{};
+    for (int i = 0; i < P * R; i++) out[i][0] = out[i][1] = F8{};
     for (int group = 0; group < groups; group++, panel += BLOCK, rows += sizeof(Prepared)) {
-      I8 sums[R][2] = {};  // exact: 64 * 127 * 32767 is below 2^31
+      I8 sums[P * R][2] = {};  // exact: 64 * 127 * 32767 is below 2^31
 #pragma GCC unroll 16
-      for (int quad = 0; quad < GROUP / 4; quad++) {
-        ahead.line();
+      for (int line = 0; line < GROUP / 4; line++) {
+        reading.line<P>();
 #pragma GCC unroll 2
-        for (int pair = 2 * quad; pair < 2 * quad + 2; pair++) {
-          const S16 low = load_bytes(panel + 32 * pair), high = load_bytes(panel + 32 * pair + 16);
-          for (int r = 0; r < R; r++) {
-            const S16 x = S16(splat(load<int32_t>(rows + r * stride + 4 * pair)));
-            sums[r][0] += dot_pairs(low, x);
-            sums[r][1] += dot_pairs(high, x);
-            KEEP(sums[r][0]);
-            KEEP(sums[r][1]);
+        for (int p = 0; p < P; p++)
+          add_line<R>(panel + p * reading.gap + 64 * line, rows + 8 * line, stride, sums + p * R);
+      }
+      if (group % 2) reading.line<P>();  // the scales of two groups
+      for (int p = 0; p < P; p++) {
+        for (int half = 0; half < 2; half++) {
+          const F8 scales = load_halves(panel + p * reading.gap + GROUP * PANEL + 16 * half);
+          for (int r = 0, i = p * R; r < R; r++, i++) {
+            const float scale = reinterpret_cast<const Prepared*>(rows + r * stride)->scale;
+            out[i][half] = fma(to_float(sums[i][half]), scales * scale, out[i][half]);
           }
         }
       }
-      if (group % 2) ahead.line();  // the scales of two groups
-      for (int half = 0; half < 2; half++) {
-        const F8 scales = load_halves(panel + GROUP * PANEL + 16 * half);
-        for (int r = 0; r < R; r++) {
-          const float scale = reinterpret_cast<const Prepared*>(rows + r * stride)->scale;
-          out[r][half] = fma(to_float(sums[r][half]), scales * scale, out[r][half]);
-        }
+    }
+  }
+
+  // Four inputs of all sixteen outputs.
+  template <int R>
+  static INLINE void add_line(const char* weights, const char* rows, size_t stride, I8 (*sums)[2]) {
+#pragma GCC unroll 2
+    for (int pair = 0; pair < 2; pair++) {
+      const S16 low = load_bytes(weights + 32 * pair), high = load_bytes(weights + 32 * pair + 16);
+      for (int r = 0; r < R; r++) {
+        const S16 x = S16(splat(load<int32_t>(rows + r * stride + 4 * pair)));
+        sums[r][0] += dot_pairs(low, x);
+        sums[r][1] += dot_pairs(high, x);
+        KEEP(sums[r][0]);
+        KEEP(sums[r][1]);
       }
     }
   }
@@ -150,7 +170,7 @@ struct Int8 {
 // Group: [2 halves][4 runs of 8 inputs][8 outputs][4] bytes, then 16 fp16 scales. A byte holds
 // input i of its run in the low bits and input i + 4 in the high bits, each plus 8.
 struct Int4 {
-  static constexpr int GROUP = 32, BLOCK = GROUP * PANEL / 2 + 32, MOST_ROWS = 6;
+  static constexpr int GROUP = 32, BLOCK = GROUP * PANEL / 2 + 32, MOST_ROWS = 6, PAIRED_ROWS = 0;
   struct Prepared {
     int8_t levels[GROUP];
     float scale;
@@ -169,12 +189,13 @@ struct Int4 {
     }
   }
 
-  template <int R>
-  static void multiply(const char* panel, int groups, const char* rows, size_t stride, Ahead ahead,
+  template <int R, int P>
+  static void multiply(const char* panel, int groups, const char* rows, size_t stride, Reading reading,
                        F8 (*out)[2]) {
+    static_assert(P == 1);
     for (int r = 0; r < R; r++) out[r][0] = out[r][1] = F8{};
     for (int group = 0; group < groups; group++, panel += BLOCK, rows += sizeof(Prepared)) {
-      for (int line = 0; line < 4 + group % 2; line++) ahead.line();
+      for (int line = 0; line < 4 + group % 2; line++) reading.line<P>();
 #pragma GCC unroll 1
       for (int half = 0; half < 2; half++) {
         S16 sums[R] = {};  // exact: a lane takes 16 products, and 16 * 15 * 127 is below 2^15

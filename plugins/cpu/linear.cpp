@@ -6,7 +6,7 @@ namespace ISA {
 namespace {
 
 constexpr int PREFETCH_BYTES = 2048;
-constexpr int TASK_BYTES = 512 << 10;  // at most; long enough for the prefetch to reach its stride
+constexpr int TASK_BYTES = 1 << 20;    // at most; long enough for the prefetch to reach its stride
 constexpr int TASKS_PER_THREAD = 4;    // at least; so that a slowed thread takes fewer
 
 template <class Format>
@@ -29,7 +29,8 @@ struct Linear {
     // A gated panel holds eight gates and their eight partners.
     panels = ceil_div(outputs, ending == SWIGLU ? PANEL / 2 : PANEL);
     const int most = int(TASK_BYTES / Format::panel_bytes(groups));
-    panels_per_task = std::max(1, std::min(most, ceil_div(panels, TASKS_PER_THREAD * threads)));
+    const int wanted = std::max(1, std::min(most, ceil_div(panels, TASKS_PER_THREAD * threads)));
+    panels_per_task = wanted + wanted % 2;  // whole pairs
     // An odd number of cache lines keeps the rows of a tile out of each other's sets.
     stride = ((Format::row_bytes(groups) + 63) / 64 | 1) * 64;
   }
@@ -59,30 +60,43 @@ struct Linear {
     int lives = 0;
     for (int row = 0; row < count; row++)
       if (live(row)) live_rows[lives++] = row;
+    int panel = task * panels_per_task;
+    const int end = std::min(panels, panel + panels_per_task);
+    if constexpr (Format::PAIRED_ROWS > 0) {
+      const int pairs = lives && lives <= Format::PAIRED_ROWS ? (end - panel) / 2 : 0;
+      for (int i = 0; i < pairs; i++) multiply_pair(panel + i, pairs, live_rows, lives, scratch.shared);
+      panel += 2 * pairs;
+    }
+    for (; panel < end; panel++) multiply_panel(panel, live_rows, lives, scratch.shared);
+  }
+
+  void multiply_pair(int panel, int apart, const int* live_rows, int lives, const char* from) const {
+    const size_t bytes = Format::panel_bytes(groups);
+    F8 sums[2 * Format::PAIRED_ROWS][2];
+    multiply_tile<Format::PAIRED_ROWS, 2>(lives, weight + panel * bytes, from, {nullptr, 0, apart * bytes}, sums);
+    for (int i = 0; i < 2 * lives; i++) finish(live_rows[i % lives], panel + i / lives * apart, sums[i]);
+  }
+
+  void multiply_panel(int panel, const int* live_rows, int lives, const char* from) const {
     const int tiles = ceil_div(lives, Format::MOST_ROWS);
     const size_t bytes = Format::panel_bytes(groups);
-    const int end = std::min(panels, (task + 1) * panels_per_task);
-    for (int panel = task * panels_per_task; panel < end; panel++) {
-      const char* weights = weight + panel * bytes;
-      for (int tile = 0, done = 0; tile < tiles; tile++) {
-        // Several tiles each fetch a share of the next panel, so that memory is never idle.
-        const Ahead ahead = tiles == 1
-                                ? Ahead{weights + PREFETCH_BYTES, 64}
-                                : Ahead{weights + bytes + tile * bytes / tiles, ceil_div(64, tiles)};
-        const int size = ceil_div(lives - done, tiles - tile);
-        F8 sums[Format::MOST_ROWS][2];
-        multiply_tile<Format::MOST_ROWS>(size, weights, scratch.shared + done * stride, ahead, sums);
-        for (int r = 0; r < size; r++) finish(live_rows[done + r], panel, sums[r]);
-        done += size;
-      }
+    const char* weights = weight + panel * bytes;
+    for (int tile = 0, done = 0; tile < tiles; tile++) {
+      // Several tiles each fetch a share of the next panel, so that memory is never idle.
+      const char* ahead = weights + (tiles == 1 ? PREFETCH_BYTES : bytes + tile * bytes / tiles);
+      const int size = ceil_div(lives - done, tiles - tile);
+      F8 sums[Format::MOST_ROWS][2];
+      multiply_tile<Format::MOST_ROWS, 1>(size, weights, from + done * stride, {ahead, ceil_div(64, tiles), 0}, sums);
+      for (int r = 0; r < size; r++) finish(live_rows[done + r], panel, sums[r]);
+      done += size;
     }
   }
 
-  template <int R>
-  void multiply_tile(int size, const char* panel, const char* from, Ahead ahead, F8 (*sums)[2]) const {
+  template <int R, int P>
+  void multiply_tile(int size, const char* panel, const char* from, Reading reading, F8 (*sums)[2]) const {
     if constexpr (R > 1)
-      if (size < R) return multiply_tile<R - 1>(size, panel, from, ahead, sums);
-    Format::template multiply<R>(panel, groups, from, stride, ahead, sums);
+      if (size < R) return multiply_tile<R - 1, P>(size, panel, from, reading, sums);
+    Format::template multiply<R, P>(panel, groups, from, stride, reading, sums);
   }
 
   void finish(int row, int panel, const F8 (&sums)[2]) const {
