@@ -62,14 +62,17 @@ def kernel_hash(backend: str) -> str:
 
 @functools.cache
 def code_hash(backend: str) -> str:
-    return digest([kernel_hash(backend), _hash_code(Path(__file__).parent.rglob("*.py"))])
+    kernels = {backend, get_backend(backend).BASELINE or backend}
+    return digest(
+        [sorted(map(kernel_hash, kernels)), _hash_code(Path(__file__).parent.rglob("*.py"))]
+    )
 
 
 def origin_here(bundle: Bundle, arch: str | None = None) -> Origin:
     name = bundle.manifest.source.backend
     backend = get_backend(name)
     target = backend.target(arch)
-    return Origin(bundle.manifest.id, name, target, backend.toolchain(), code_hash(name))
+    return Origin(bundle.manifest.id, name, target, backend.toolchain(target), code_hash(name))
 
 
 def homes(bundle: Bundle) -> list[Path]:

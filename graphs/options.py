@@ -39,7 +39,7 @@ class BuildOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     def backend_name(self) -> str:
         if self.backend == "auto":
             return "cuda" if self.arch or has_nvidia_gpu() else "cpu"
-        if self.arch and self.backend != "cuda":
+        if self.arch and self.backend not in ("cuda", "tensorrt"):
             raise UserError(f"--arch names a GPU, which the {self.backend} back end does not use")
         return self.backend
 

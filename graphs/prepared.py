@@ -30,6 +30,7 @@ class Check(msgspec.Struct, frozen=True):
     variant: str
     equality: selfcheck.Equality
     reference_error: float | None
+    baseline_error: float | None = None  # the worst of any program
 
 
 class Profile(msgspec.Struct, frozen=True):
@@ -39,6 +40,7 @@ class Profile(msgspec.Struct, frozen=True):
     threads: int
     context: int
     timings: dict[str, profiler.Timing]
+    baseline_timings: dict[str, profiler.Timing] | None = None
 
 
 class Prepared(NamedTuple):
@@ -105,18 +107,51 @@ def prepare(bundle: Bundle, threads: int, progress: Progress = no_progress) -> P
 
     if not check_path.exists():
         variant, equality, error = check_backend(backend, recipe, threads, progress)
-        check = Check(FORMAT_VERSION, origin.key, machine, variant, equality, error)
+        worst = compare_with_baseline(backend, recipe, threads, progress)
+        check = Check(FORMAT_VERSION, origin.key, machine, variant, equality, error, worst)
         write_record(check_path, check)
     check = read_record(check_path, Check, FORMAT_VERSION, remedy)
 
     if not profile_path.exists():
-        tokens = profiler.rig_tokens(bundle.spec.chunk_sizes)
-        with open_rig(backend, recipe, tokens, threads, check.variant) as rig:
-            timings = profiler.time_programs(rig, progress)
-        profile = Profile(FORMAT_VERSION, origin.key, machine, threads, profiler.CONTEXT, timings)
+        timings = _time(backend, recipe, threads, check.variant, progress)
+        baseline = get_backend(backend.BASELINE) if backend.BASELINE else None
+        beside = _time(baseline, recipe, threads, None, progress) if baseline else None
+        profile = Profile(
+            FORMAT_VERSION, origin.key, machine, threads, profiler.CONTEXT, timings, beside
+        )
         write_record(profile_path, profile)
     profile = read_record(profile_path, Profile, FORMAT_VERSION, remedy)
     return Prepared(backend, recipe, check, profile)
+
+
+def _time(
+    backend: Backend, recipe: Recipe, threads: int, variant: str | None, progress: Progress
+) -> dict[str, profiler.Timing]:
+    tokens = profiler.rig_tokens(recipe.spec.chunk_sizes)
+    with open_rig(backend, recipe, tokens, threads, variant) as rig:
+        return profiler.time_programs(rig, progress)
+
+
+def compare_with_baseline(
+    backend: Backend, recipe: Recipe, threads: int, progress: Progress
+) -> float | None:
+    """Program by program. The two are loaded in turn, as memory may hold only one."""
+    if backend.BASELINE is None or backend.TOLERANCE is None:
+        return None
+    stage, worst = f"Comparing with the {backend.BASELINE} back end", 0.0
+    progress(stage, 0, 1)
+    with open_rig(get_backend(backend.BASELINE), recipe, selfcheck.CHECK_TOKENS, threads) as rig:
+        expected = [logits for _, logits in selfcheck.program_logits(rig)]
+    with open_rig(backend, recipe, selfcheck.CHECK_TOKENS, threads) as rig:
+        for (name, ours), truth in zip(selfcheck.program_logits(rig), expected, strict=True):
+            worst = max(worst, selfcheck.relative_error(ours, truth))
+            if worst > backend.TOLERANCE:
+                raise UserError(
+                    f"the program {name} is {worst:.0%} off the {backend.BASELINE} back end's, so "
+                    f"it cannot be trusted here; use `--backend {backend.BASELINE}`"
+                )
+    progress(stage, 1, 1)
+    return worst
 
 
 def check_backend(

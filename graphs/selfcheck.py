@@ -1,7 +1,7 @@
 """Finds out, on the hardware, whether every program gives a row the same logit bits."""
 
 from collections.abc import Iterator
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 import numpy as np
@@ -104,6 +104,33 @@ def first_logits(rig: Rig) -> list[np.ndarray]:
     rig.round(bucket, [Lane(0, depth=int(bucket.drafted))])
     roles = ["target", "draft"] if bucket.drafted else ["target"]
     return [rig.device.read(f"{role}.logits", 1)[0] for role in roles]
+
+
+def program_logits(rig: Rig) -> Iterator[tuple[str, np.ndarray]]:
+    """Logits from every program, on inputs that do not depend on what any of them says."""
+    spec = rig.spec
+    length = max(1, min(PAGE + 1, spec.max_context - spec.ks[-1] - 1))
+    tokens = np.random.default_rng(2).integers(spec.vocab, size=length + MAX_K, dtype=np.int32)
+    prompt, slots = tokens[:length], range(spec.slots)
+    for slot in slots:
+        rig.start(slot, prompt)
+
+    def run(bucket: Bucket, **lane: Any) -> np.ndarray:
+        for slot in slots:
+            rig.load(slot, prompt)
+        rig.round(bucket, [Lane(slot, **lane) for slot in slots[: bucket.batch]])
+        if lane.get("depth"):
+            return rig.device.read("draft.logits", bucket.batch)
+        return rig.logits(bucket)[:, : 1 + len(lane.get("drafts", []))]
+
+    for bucket in spec.buckets:
+        yield bucket.name, run(bucket, drafts=tokens[length : length + bucket.k])
+        if bucket.drafted:
+            yield bucket.name, run(bucket, depth=1)
+    for chunk in spec.chunks:
+        rig.fill(chunk.role, 0, prompt, size=chunk.size)
+        bucket = _shallowest(spec)
+        yield chunk.name, run(bucket, depth=int(chunk.role == "draft" and bucket.drafted))
 
 
 def _shallowest(spec: Spec) -> Bucket:

@@ -69,7 +69,10 @@ def read_record(path: Path, kind: type[Record], version: int, remedy: str) -> Re
 
 
 def write_record(path: Path, record: msgspec.Struct) -> None:
-    data = msgspec.json.format(msgspec.json.encode(record)) + b"\n"
+    write_whole(path, msgspec.json.format(msgspec.json.encode(record)) + b"\n")
+
+
+def write_whole(path: Path, data: bytes) -> None:
     if path.is_symlink() or (path.exists() and not path.is_file()):
         path.write_bytes(data)  # such as /dev/stdout, which a rename would destroy
         return

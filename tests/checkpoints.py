@@ -10,6 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from graphs.architecture import parse_architecture
 from graphs.builder import Build
 from graphs.options import BuildOptions
+from graphs.quantize import FLOAT_TYPES
 from graphs.spec import Model
 from graphs.weights import stored_weights
 
@@ -71,6 +72,10 @@ def write_checkpoint(folder, seed=0, tokenizer=None, edit=None, **settings):
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     write_text_files(folder, tokenizer)
     return folder
+
+
+def to_bf16(tensors):
+    tensors.update({name: tensor.astype(FLOAT_TYPES["bf16"]) for name, tensor in tensors.items()})
 
 
 def write_reciter(folder, text):

@@ -3,6 +3,7 @@ import os
 import pytest
 from hypothesis import settings
 
+from tests import standin
 from tests.checkpoints import build, write_checkpoint
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -32,3 +33,10 @@ def draft(tmp_path_factory):
 def bundle(tmp_path_factory, target, draft):
     out = tmp_path_factory.mktemp("bundles") / "pair"
     return build(target, out, draft, batch=(1, 2, 4), k=(0, 1, 2, 3, 4, 5), max_context=512)
+
+
+@pytest.fixture(scope="module")
+def gpu(tmp_path_factory, cache):
+    """A folder, and the environment of a process that sees the stand-in GPU."""
+    folder = tmp_path_factory.mktemp("gpu")
+    return folder, standin.environment(folder)

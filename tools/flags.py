@@ -42,7 +42,9 @@ def build_flags(command: Command) -> Command:
     flags = [
         click.option("--draft", metavar="MODEL", help="A smaller model with the same tokenizer."),
         click.option(
-            "--backend", metavar="NAME", help="auto, cpu, cuda or reference.  [default: auto]"
+            "--backend",
+            metavar="NAME",
+            help="auto, cpu, cuda, tensorrt or reference.  [default: auto]",
         ),
         click.option(
             "--arch", metavar="sm_90", help="Build for a GPU that is not in this machine."

@@ -17,7 +17,7 @@ from graphs.ops import Program
 from graphs.spec import Format, Spec
 from graphs.weights import WeightSource
 
-NAMES = ("cpu", "cuda", "reference")
+NAMES = ("cpu", "cuda", "tensorrt", "reference")
 
 # Told the name of a stage, how many of its parts are done, and how many there are.
 Progress = Callable[[str, int, int], None]
@@ -59,12 +59,13 @@ class Backend(Protocol):
     DRAFT_FORMAT: Format | None  # None keeps the checkpoint's
     CHUNK_SIZES: tuple[int, ...]
     VARIANTS: tuple[str, ...]  # fastest first; the self-check takes the first with equal bits
-    TOLERANCE: float | None  # on logprobs, if the build must compare it with the reference
+    TOLERANCE: float | None  # on logits, if the build must compare it with the reference
+    BASELINE: str | None  # a back end that loads the same derived set, to compare and time beside
 
     def target(self, arch: str | None) -> str:
         """The kind of hardware to derive for: `arch`, or else this machine's."""
 
-    def toolchain(self) -> str:
+    def toolchain(self, target: str) -> str:
         """The versions of outside code that shape a derived set."""
 
     def machine(self) -> str | None:

@@ -24,6 +24,7 @@ DRAFT_FORMAT: Format | None = "int8"
 CHUNK_SIZES = (16, 64)
 VARIANTS = ("plain",)
 TOLERANCE: float | None = None
+BASELINE: str | None = None
 
 _PACKED = "weights.bin"
 _ALIGNMENT = 64
@@ -40,7 +41,7 @@ def target(arch: str | None) -> str:
     return chosen
 
 
-def toolchain() -> str:
+def toolchain(target: str) -> str:
     return "native"
 
 

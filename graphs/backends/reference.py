@@ -23,6 +23,7 @@ DRAFT_FORMAT: Format | None = None
 CHUNK_SIZES = (16, 64)
 VARIANTS = ("plain",)
 TOLERANCE: float | None = None
+BASELINE: str | None = None
 
 machine = host.processor
 free_memory = host.free_memory
@@ -32,7 +33,7 @@ def target(arch: str | None) -> str:
     return "torch"
 
 
-def toolchain() -> str:
+def toolchain(target: str) -> str:
     return f"torch {torch.__version__}"
 
 

@@ -14,7 +14,12 @@ from tools.selftest.steps import all_steps
 def report(gpu):
     folder, environment = gpu
     settings = [f"PYTHON={sys.executable}", f"REPORT={folder / 'report.json'}"]
-    command = ["make", "gpu-check", *settings, "SELFTEST=--tiny --threads 1 --seconds 1500"]
+    command = [
+        "make",
+        "gpu-check",
+        *settings,
+        "SELFTEST=--tiny --skip tensorrt --threads 1 --seconds 1500",
+    ]
     run = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, check=False)
     return run.returncode, json.loads((folder / "report.json").read_text())
 

@@ -1,4 +1,4 @@
-"""The real cuda back end, from `engine build` to `engine serve`, on the stand-in driver."""
+"""The real GPU back ends, from `engine build` to `engine serve`, on the stand-in driver."""
 
 import json
 import subprocess
@@ -8,22 +8,22 @@ from pathlib import Path
 import cupy
 import pytest
 
-from graphs.quantize import FLOAT_TYPES
-from tests.checkpoints import write_checkpoint
+from tests.checkpoints import to_bf16, write_checkpoint
 from tests.cuda.scenarios import SCENARIOS
 from tests.driving import engine, serve_lines
 
 
-def to_bf16(tensors):
-    tensors.update({name: tensor.astype(FLOAT_TYPES["bf16"]) for name, tensor in tensors.items()})
-
-
-def test_a_bundle_built_with_no_gpu_is_checked_at_first_start_and_serves_like_the_reference(gpu):
-    folder, environment = gpu
+@pytest.mark.parametrize("backend", ["cuda", "tensorrt"])
+def test_a_bundle_built_with_no_gpu_is_checked_at_first_start_and_serves_like_the_reference(
+    backend, gpu
+):
+    folder, environment = gpu[0] / backend, gpu[1] | {"STANDIN_TENSORRT": "1" * (backend != "cuda")}
     target = write_checkpoint(folder / "target", edit=to_bf16)
     draft = write_checkpoint(folder / "draft", edit=to_bf16, num_hidden_layers=1)
     flags = ["--draft", draft, "--batch", 2, "--k", 2, "--prefill", 8, "--max-context", 12]
-    built = engine("build", target, "-o", folder / "cuda", "--arch", "sm_89", *flags)
+    built = engine(
+        "build", target, "-o", folder / "bundle", "--backend", backend, "--arch", "sm_89", *flags
+    )
     assert "first start" in built.stdout
     engine(
         "build",
@@ -42,7 +42,7 @@ def test_a_bundle_built_with_no_gpu_is_checked_at_first_start_and_serves_like_th
         request | {"id": 0, "temperature": 0},
         request | {"id": 1, "temperature": 0.7, "seed": 1},
     ]
-    ours = serve_lines(folder / "cuda", lines, "--policy", "fixed:2", env=environment)
+    ours = serve_lines(folder / "bundle", lines, "--policy", "fixed:2", env=environment)
     truth = serve_lines(folder / "reference", lines, "--policy", "off")
     for id in (0, 1):
         assert ours[id][0]["token_ids"] == truth[id][0]["token_ids"]
@@ -52,11 +52,17 @@ def test_a_bundle_built_with_no_gpu_is_checked_at_first_start_and_serves_like_th
         assert found == pytest.approx(expected, abs=0.05)
     assert sum(ours[id][0]["speculation"]["accepted"] for id in (0, 1))
 
-    overview = json.loads(engine("inspect", folder / "cuda", "--json", "--verify").stdout)
+    overview = json.loads(engine("inspect", folder / "bundle", "--json", "--verify").stdout)
     [check], [derived] = overview["checks"], overview["derived"]
     assert check["equality"]["promise"] == "token-equal" and 0 < check["reference_error"] < 0.03
-    assert derived["target"] == "sm_89"
-    assert "no NVIDIA GPU" in engine("serve", folder / "cuda", status=1).stderr
+    assert derived["target"] == "sm_89" and ("tensorrt_rtx 1." in derived["toolchain"]) == (
+        backend != "cuda"
+    )
+    if backend == "tensorrt":
+        [profile] = overview["profiles"]
+        assert 0 < check["baseline_error"] < 0.03
+        assert profile["baseline_timings"].keys() == profile["timings"].keys()
+    assert "no NVIDIA GPU" in engine("serve", folder / "bundle", status=1).stderr
 
 
 @pytest.mark.parametrize("name", SCENARIOS)

@@ -28,6 +28,9 @@ if os.environ.get("TRITON_INTERPRET"):
     sys.path.append({root!r})
     from tests.standin import driver
     driver.install()
+    if os.environ.get("STANDIN_TENSORRT"):
+        from tests.tensorrt import runtime
+        runtime.install()
 """
 
 

@@ -213,7 +213,23 @@ def cuLaunchKernel(function, x, y, z, threads_x, threads_y, threads_z, shared, s
             assert value % 16 == 0 and memory.device.holds(value, value + 1), (
                 f"{name} is no address"
             )
-    _state["capture"][1].append((kernel, (x, y, z), values[:passed]))
+    enqueue(stream, partial(_interpret, kernel, (x, y, z), values[:passed]))
+
+
+def capturing():
+    return bool(_state["capture"])
+
+
+def enqueue(stream, work):
+    """Onto a stream, or into the graph that it is capturing."""
+    stream, (captured, graph) = _get(stream, Stream), _state["capture"] or (None, None)
+    (graph if stream is captured else stream.queue).append(work)
+
+
+def _interpret(*launch):
+    from tests.standin import interpreter  # slow to import, and many processes launch nothing
+
+    interpreter.run(*launch)
 
 
 @api(Handle, Out, in_capture=True)
@@ -247,10 +263,7 @@ def cuGraphUpload(executable, stream):
 
 @api(Handle, Handle)
 def cuGraphLaunch(executable, stream):
-    from tests.standin import interpreter  # slow to import, and many processes launch nothing
-
-    launches = _get(executable, Executable)
-    _get(stream, Stream).queue += [partial(interpreter.run, *launch) for launch in launches]
+    _get(stream, Stream).queue += _get(executable, Executable)
 
 
 @ctypes.CFUNCTYPE(c_void_p, c_char_p)
@@ -261,4 +274,4 @@ def _lookup(name):
 def install():
     slot = c_void_p.in_dll(ctypes.CDLL("libcuda.so.1"), "lookup")
     slot.value = ctypes.cast(_lookup, c_void_p).value
-    memory.install_cupy(lambda: bool(_state["capture"]))
+    memory.install_cupy(capturing)

@@ -50,6 +50,6 @@ def test_an_installed_copy_builds_serves_and_benchmarks(package, target, draft, 
     assert len(reply["token_ids"]) == 20 and reply["speculation"]["accepted"]
     assert "adaptive" in engine("bench", "b", "--limit", 1, "--max-tokens", 8, **outside).stdout
     assert "the same tokens" in engine("demo", "b", **outside).stdout
-    for backend in ("reference", "cuda"):
+    for backend in ("reference", "cuda", "tensorrt"):
         refused = engine("build", target, "-o", "c", "--backend", backend, status=1, **outside)
         assert f".[{backend}]" in refused.stderr

@@ -50,6 +50,8 @@ def _describe_check(check: Check) -> str:
         text += f"; logits differ by up to {check.equality.largest_difference:.2g}"
     if check.reference_error is not None:
         text += f"; {check.reference_error:.1%} off the reference"
+    if check.baseline_error is not None:
+        text += f"; at most {check.baseline_error:.1%} off the cuda back end"
     return text
 
 
@@ -73,7 +75,8 @@ def _print_manifest(overview: Overview) -> None:
 
 def _print_timings(spec: Spec, profile: Profile) -> None:
     def cell(name: str) -> str:
-        return f"{profile.timings[name].median_ms:.2f}"
+        both = filter(None, (profile.timings, profile.baseline_timings))
+        return " / ".join(f"{timings[name].median_ms:.2f}" for timings in both)
 
     rows = [
         [f"{batch}, {kind}", *(cell(Bucket(batch, k, drafted and k > 0).name) for k in spec.ks)]
@@ -82,6 +85,7 @@ def _print_timings(spec: Spec, profile: Profile) -> None:
         for batch in spec.batches
     ]
     where = f"{profile.machine}, {profile.threads} threads, {profile.derived}"
+    where += "; then the cuda back end" if profile.baseline_timings else ""
     print_table(f"Milliseconds a round ({where})", ["batch", *(f"K={k}" for k in spec.ks)], rows)
     rows = [[role, *(cell(c.name) for c in spec.chunks if c.role == role)] for role in spec.models]
     print_table("Milliseconds a prefill", ["tokens", *map(str, spec.chunk_sizes)], rows)

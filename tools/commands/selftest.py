@@ -17,29 +17,45 @@ from tools.selftest.report import FORMAT_VERSION, Report
 from tools.selftest.steps import all_steps, worker_command
 from tools.selftest.supervisor import run_steps
 
-_PACKAGES = ("draftgraph", "numpy", "torch", "triton", "cuda-bindings", "cupy")
+_PACKAGES = (
+    "draftgraph",
+    "numpy",
+    "torch",
+    "triton",
+    "cuda-bindings",
+    "cupy",
+    "tensorrt",
+    "tensorrt-rtx",
+)
 
 
 @click.command(context_settings={"show_default": True})
 @click.option("--backend", type=click.Choice(["auto", *NAMES]), default="auto")
 @click.option("--tiny", is_flag=True, help="Tiny models in place of real shapes, as with no GPU.")
 @click.option("--only", default="", metavar="TEXT", help="Run the steps whose names hold this.")
+@click.option("--skip", default="", metavar="TEXT", help="Leave out those whose names hold this.")
 @click.option("--seconds", type=click.FloatRange(min=1), default=460, help="For all the steps.")
 @click.option(
     "--json", "path", type=click.Path(path_type=Path, dir_okay=False), default="selftest.json"
 )
 @threads_flag
-def selftest(backend: str, tiny: bool, only: str, seconds: float, path: Path, threads: int) -> int:
+def selftest(
+    backend: str, tiny: bool, only: str, skip: str, seconds: float, path: Path, threads: int
+) -> int:
     """Check and time a back end on this machine, with no checkpoint and no network."""
     started = time.monotonic()
     if backend == "auto":
         backend = "cuda" if has_nvidia_gpu() else "cpu"
-    tiny = tiny or backend != "cuda"
+    on_gpu = backend in ("cuda", "tensorrt")
+    tiny = tiny or not on_gpu
     chosen = get_backend(backend)
     target = chosen.target(None)
+    tensorrt = on_gpu and _has_tensorrt()
+    prefix = "tensorrt/" if backend == "tensorrt" else ""
     get_backend("reference")  # says how to install it, if it is missing
     require_writable(path)
-    names = [name for name in all_steps(tiny) if only in name]
+    names = [name for name in all_steps(tiny, tensorrt) if only in name and name.startswith(prefix)]
+    names = [name for name in names if not (skip and skip in name)]
     if not names:
         raise UserError(f"no step's name holds {only!r}")
 
@@ -63,9 +79,18 @@ def selftest(backend: str, tiny: bool, only: str, seconds: float, path: Path, th
     return 0 if report.passed else 1
 
 
+def _has_tensorrt() -> bool:
+    try:
+        return bool(get_backend("tensorrt").target(None))
+    except UserError:
+        return False
+
+
 def _versions() -> dict[str, str]:
     found = {"python": platform.python_version()}
     for package in metadata.distributions():
-        if (package.name or "").lower().replace("_", "-").split("-cuda")[0] in _PACKAGES:
+        if (package.name or "").lower().replace("_", "-").split("-cu1")[0].split("-cuda")[
+            0
+        ] in _PACKAGES:
             found.setdefault(package.name, package.version)
     return found

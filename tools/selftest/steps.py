@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from graphs import profiler
 from graphs.backends import no_progress
 from graphs.buffers import page_bytes, working_bytes
-from graphs.prepared import check_backend, open_rig
+from graphs.prepared import check_backend, compare_with_baseline, open_rig
 from graphs.selfcheck import CHECK_TOKENS, check_equality
 from graphs.spec import Format, Model
 from graphs.weights import all_weights, streamed_bytes
@@ -33,6 +33,12 @@ _SANITIZED = [
     suite.filters_keep_what_a_sort_would_keep,
     suite.both_verifiers_pick_the_references_tokens,
     suite.padding_leaves_every_other_page_alone,
+]
+
+# TensorRT picks its products' kernels by shape, so it may find no more than `bounded`.
+_NEED_EQUAL_BITS = [
+    suite.every_bucket_and_chunk_gives_the_same_logit_bits,
+    suite.a_repaired_draft_has_the_cache_that_a_prefill_gives,
 ]
 
 
@@ -69,7 +75,7 @@ def _slices(tiny: bool) -> list[Subject]:
     ]
 
 
-def all_steps(tiny: bool) -> dict[str, Step]:
+def all_steps(tiny: bool, tensorrt: bool = False) -> dict[str, Step]:
     """The most telling come first, in case time runs out."""
     subjects = _subjects(tiny)
     steps: dict[str, Step] = {f"suite/{check.__name__}": check for check in suite.CHECKS}
@@ -84,14 +90,34 @@ def all_steps(tiny: bool) -> dict[str, Step]:
     steps[f"filters/{slices[0].name}"] = partial(filters, subject=slices[0])
     steps[f"memory/{subjects[0].name}"] = partial(_watch_memory, subjects[0])
     steps["memory/compute-sanitizer"] = _sanitize
+    if tensorrt:
+        again: dict[str, Step] = {
+            f"suite/{check.__name__}": check
+            for check in suite.CHECKS
+            if check not in _NEED_EQUAL_BITS
+        }
+        again[f"build-check/{subjects[0].name}"] = partial(_check_as_a_build_does, subjects[0])
+        again[f"timing/{subjects[0].name}"] = partial(_time, subjects[0])
+        steps |= {f"tensorrt/{name}": partial(_on_tensorrt, step) for name, step in again.items()}
     return steps
+
+
+def _on_tensorrt(step: Step, harness: Harness) -> Figures | None:
+    return step(Harness("tensorrt", harness.folder / "tensorrt", harness.threads))
 
 
 def _check_as_a_build_does(subject: Subject, harness: Harness) -> Figures:
     recipe = harness.recipe(subject)
     variant, equality, error = check_backend(harness.backend, recipe, harness.threads, no_progress)
-    assert equality.promise == "token-equal", equality
-    return {"variant": variant, "reference_error": error}
+    assert equality.promise == "token-equal" or harness.name == "tensorrt", equality
+    return {
+        "variant": variant,
+        "equality": msgspec.to_builtins(equality),
+        "reference_error": error,
+        "baseline_error": compare_with_baseline(
+            harness.backend, recipe, harness.threads, no_progress
+        ),
+    }
 
 
 def _compare_bits(subject: Subject, harness: Harness) -> Figures:

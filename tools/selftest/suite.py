@@ -117,7 +117,8 @@ def _kept_by_sorting(scores: np.ndarray, top_k: int, top_p: float, min_p: float)
     kept = kept[np.exp(kept - kept[0]) >= min_p]
     kept = kept[kept >= kept[: top_k or None][-1]]
     mass = np.exp(kept - kept[0]).cumsum()
-    return kept if top_p == 1 else kept[kept >= kept[(mass < top_p * mass[-1]).sum()]]
+    least = kept[-1] if top_p == 1 else kept[(mass < top_p * mass[-1]).sum()]
+    return np.asarray(kept[kept >= least])
 
 
 def _write_nan(rig: Rig, buffer: str, rows: Sequence[int] | np.ndarray | None = None) -> None:

@@ -20,7 +20,7 @@ def main() -> None:
     backend, folder, threads, tiny, names = msgspec.json.decode(sys.argv[1])
     outcomes = os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(2, 1)
-    steps = all_steps(tiny)
+    steps = all_steps(tiny, tensorrt=True)
     harness = Harness(backend, Path(folder), threads)
     for name in names:
         started, outcome = time.monotonic(), Outcome(name, "passed")

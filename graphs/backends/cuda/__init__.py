@@ -23,6 +23,7 @@ VARIANTS = ("wide", "narrow")
 TOLERANCE: float | None = (
     0.08  # bf16 activations cost about a hundredth; a fault costs tens of them
 )
+BASELINE: str | None = None
 
 free_memory = driver.free_memory
 
@@ -42,7 +43,7 @@ def target(arch: str | None) -> str:
     return arch
 
 
-def toolchain() -> str:
+def toolchain(target: str) -> str:
     try:
         return f"triton {metadata.version('triton')}"
     except metadata.PackageNotFoundError as error:

@@ -3,6 +3,8 @@
 import contextlib
 import ctypes
 import time
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -26,6 +28,7 @@ class CudaDevice:
         self._memory = Memory()
         self._stream = call("cuStreamCreate", cu.CUstream_flags.CU_STREAM_NON_BLOCKING.value)
         self._modules: list[Any] = []
+        self._functions: dict[str, tuple[Any, Compiled]] = {}
         self._graphs: dict[str, Any] = {}
         self._addresses: dict[str, int] = {}
         self._buffers = declare(recipe.spec, pages)
@@ -121,17 +124,22 @@ class CudaDevice:
             call("cuMemsetD8Async", self._allocate(name, size), 0, size, self._stream)
 
         used = {launch.kernel for program in launches.programs.values() for launch in program}
-        functions = {
-            key: (
-                self._load_kernel((folder / f"{key}.cubin").read_bytes(), kernels[key]),
-                kernels[key],
-            )
-            for key in sorted(used)
-        }
-        for name, program in launches.programs.items():
-            self._graphs[name] = self._capture(program, functions)
+        for key in sorted(used):
+            function = self._load_kernel((folder / f"{key}.cubin").read_bytes(), kernels[key])
+            self._functions[key] = (function, kernels[key])
+        for name, record in self._recorders(recipe, launches).items():
+            self._graphs[name] = self._capture(record)
             call("cuGraphUpload", self._graphs[name], self._stream)  # or the first replay would
         self._wait()
+
+    def _recorders(self, recipe: Recipe, launches: Launches) -> dict[str, Callable[[], None]]:
+        """For each program, a function that puts its work on the stream."""
+
+        def record(program: list[Launch]) -> None:
+            for launch in program:
+                self._launch(launch, self._addresses, self._stream)
+
+        return {name: partial(record, program) for name, program in launches.programs.items()}
 
     def _load_kernel(self, cubin: bytes, compiled: Compiled) -> Any:
         self._modules.append(call("cuModuleLoadData", cubin))
@@ -141,12 +149,11 @@ class CudaDevice:
             call("cuFuncSetAttribute", function, attribute, compiled.shared_bytes)
         return function
 
-    def _capture(self, program: list[Launch], functions: dict[str, tuple[Any, Compiled]]) -> Any:
+    def _capture(self, record: Callable[[], None]) -> Any:
         mode = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
         call("cuStreamBeginCapture", self._stream, mode)
         try:
-            for launch in program:
-                self._launch(launch, *functions[launch.kernel])
+            record()
         except BaseException:
             cu.cuStreamEndCapture(self._stream)  # its own error would hide the launch's
             raise
@@ -155,11 +162,12 @@ class CudaDevice:
         call("cuGraphDestroy", graph)
         return executable
 
-    def _launch(self, launch: Launch, function: Any, compiled: Compiled) -> None:
+    def _launch(self, launch: Launch, addresses: Mapping[str, int], stream: Any) -> None:
+        function, compiled = self._functions[launch.kernel]
         arguments = [launch.arguments[name] for name in compiled.parameters]
-        values = [self._addresses[a] if isinstance(a, str) else a for a in arguments]
+        values = [addresses[a] if isinstance(a, str) else a for a in arguments]
         types = [ctypes.c_void_p if isinstance(a, str) else ctypes.c_int32 for a in arguments]
         nulls = compiled.null_pointers
         parameters = ((*values, *[0] * nulls), (*types, *[ctypes.c_void_p] * nulls))
         block, shared = (compiled.threads, 1, 1), compiled.shared_bytes
-        call("cuLaunchKernel", function, *launch.grid, *block, shared, self._stream, parameters, 0)
+        call("cuLaunchKernel", function, *launch.grid, *block, shared, stream, parameters, 0)

@@ -25,12 +25,15 @@ _Argument = _Pointer | bool | int | float | str | None
 def lower(
     spec: Spec, programs: dict[str, Program], wide: bool
 ) -> tuple[Launches, dict[str, Kernel]]:
-    lowering = _Lowering(spec, wide)
-    launches = {name: lowering.program(program) for name, program in programs.items()}
+    lowering = Lowering(spec, wide)
+    launches = {
+        name: [launch for own in lowering.by_op(program) for launch in own]
+        for name, program in programs.items()
+    }
     return Launches(launches, lowering.scratch), lowering.kernels
 
 
-class _Lowering:
+class Lowering:
     def __init__(self, spec: Spec, wide: bool) -> None:
         self._spec, self._wide = spec, wide
         self._buffers, self._weights = declare(spec, pages=0), all_weights(spec)
@@ -38,8 +41,8 @@ class _Lowering:
         self.kernels: dict[str, Kernel] = {}
         self.scratch: dict[str, int] = {}
 
-    def program(self, program: Program) -> list[Launch]:
-        self._launches: list[Launch] = []
+    def by_op(self, program: Program) -> list[list[Launch]]:
+        self._launches: list[list[Launch]] = []
         self._prefill = not isinstance(program[0], ops.Begin)
         # Whoever writes the residual does half of the next norm, so it needs that norm's gain.
         next_gains: list[str | None] = []
@@ -49,6 +52,7 @@ class _Lowering:
             if isinstance(op, ops.Linear) and op.gain:
                 gain = op.gain
         for op, self._next_gain in zip(program, reversed(next_gains), strict=True):
+            self._launches.append([])
             getattr(self, f"_{ops.op_name(op)}")(op)
         return self._launches
 
@@ -76,23 +80,25 @@ class _Lowering:
             self._keys[spelled] = f"{function.partition('.')[2]}-{digest(kernel)[:10]}"
             self.kernels[self._keys[spelled]] = kernel
         x, y, z = (*grid, 1, 1)[:3]
-        self._launches.append(Launch(self._keys[spelled], (x, y, z), passed))
+        self._launches[-1].append(Launch(self._keys[spelled], (x, y, z), passed))
 
     def _pointers(self, op: ops.Op, fields: str) -> dict[str, _Pointer | None]:
         """Some of an op's fields, for a kernel that calls them by the same names."""
         return {field: self._pointer(getattr(op, field)) for field in fields.split()}
 
     def _pointer(self, name: str | None) -> _Pointer | None:
-        if name is None:
-            return None
+        return None if name is None else _Pointer(name, self.type_of(name))
+
+    def type_of(self, name: str) -> str:
+        """The type in which the kernels hold a weight or a buffer."""
         if name in self._weights:
-            return _Pointer(name, self._weights[name].format)
+            return self._weights[name].format
         kind = name.rpartition(".")[2]
         if kind in ("attended", "gated"):
-            return _Pointer(name, self._input_type(name))
+            return self._input_type(name)
         if kind in ("query", "branch", "pool"):
-            return _Pointer(name, "fp16")
-        return _Pointer(name, "fp32" if self._buffers[name].dtype.kind == "f" else "i32")
+            return "fp16"
+        return "fp32" if self._buffers[name].dtype.kind == "f" else "i32"
 
     def _input_type(self, name: str) -> str:
         """Of a model's matrix products. fp16 has too little range for a residual not yet normed."""

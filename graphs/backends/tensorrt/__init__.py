@@ -1,0 +1,39 @@
+"""The TensorRT back end: an engine per program, captured into the same one-launch CUDA graph."""
+
+from graphs.backends import Progress, Recipe, cuda
+from graphs.backends.tensorrt import products
+from graphs.backends.tensorrt.device import TensorRtDevice
+from graphs.spec import Format
+
+FORMATS: tuple[Format, ...] = ("bf16", "fp16", "fp32")
+DRAFT_FORMAT: Format | None = None
+CHUNK_SIZES = cuda.CHUNK_SIZES
+VARIANTS = ("narrow",)  # the plugins' launches are the same in both of the cuda back end's
+TOLERANCE = cuda.TOLERANCE
+BASELINE: str | None = "cuda"
+
+machine = cuda.machine
+free_memory = cuda.free_memory
+
+
+def target(arch: str | None) -> str:
+    products.require_any()
+    arch = cuda.target(arch)
+    products.choose(arch)
+    return arch
+
+
+def toolchain(target: str) -> str:
+    return f"{products.describe(target)}, {cuda.toolchain(target)}"
+
+
+def derive(recipe: Recipe, progress: Progress) -> None:
+    """The set is also a whole cuda set: the plugins need its cubins, and the check its programs."""
+    from graphs.backends.tensorrt.engines import build_engines  # onnx is slow to import
+
+    cuda.derive(recipe, progress)
+    build_engines(recipe, progress)
+
+
+def load(recipe: Recipe, pages: int, threads: int, variant: str) -> TensorRtDevice:
+    return TensorRtDevice(recipe, pages, variant)

@@ -1,0 +1,138 @@
+"""Exports a program to ONNX: linear ops as native layers, and every other op as a plugin node."""
+
+from typing import Any
+
+import msgspec
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from graphs import ops
+from graphs.backends.cuda.launches import Launch
+from graphs.backends.cuda.lowering import Lowering
+from graphs.buffers import declare
+from graphs.spec import Spec
+from graphs.weights import all_weights
+from plugins.records import Ending
+from plugins.tensorrt.call import FIELD, NAMESPACE, PLUGINS, Activation, Call
+
+DOMAIN = "trt.plugins"
+# The ends of the chain that orders the plugins. Every other input and output is named for the
+# weight or buffer that it is bound to.
+FIRST, LAST = "order.first", "order.last"
+_TYPES = {"bf16": TensorProto.BFLOAT16, "fp16": TensorProto.FLOAT16, "fp32": TensorProto.FLOAT}
+
+# The fields of each op that TensorRT holds: those that it reads, and those that it writes.
+_ACTIVATIONS = {
+    "embed": ([], ["out"]),
+    "rope": (["qkv"], ["query"]),
+    "attention": (["query"], ["out"]),
+    "sample": (["logits"], []),
+    "verify": (["logits"], []),
+}
+
+
+def export(spec: Spec, program: ops.Program) -> onnx.ModelProto:
+    lowering = Lowering(spec, wide=False)
+    graph = _Graph(spec, lowering)
+    for op, launches in zip(program, lowering.by_op(program), strict=True):
+        if isinstance(op, ops.Linear):
+            graph.linear(op)
+        else:
+            graph.plugin(op, launches)
+    return graph.finish()
+
+
+class _Graph:
+    def __init__(self, spec: Spec, lowering: Lowering) -> None:
+        self._buffers, self._weights = declare(spec, pages=0), all_weights(spec)
+        self._lowering = lowering
+        self._nodes: list[onnx.NodeProto] = []
+        self._constants: list[TensorProto] = []
+        self._inputs = {FIRST: helper.make_tensor_value_info(FIRST, TensorProto.INT32, [1])}
+        self._outputs: dict[str, onnx.ValueInfoProto] = {}
+        self._order = FIRST
+        self._held: dict[str, tuple[str, Activation]] = {}  # by buffer: its latest tensor
+
+    def finish(self) -> onnx.ModelProto:
+        self._nodes[-1].output[0] = LAST
+        outputs = [
+            *self._outputs.values(),
+            helper.make_tensor_value_info(LAST, TensorProto.INT32, [1]),
+        ]
+        inputs = list(self._inputs.values())
+        graph = helper.make_graph(self._nodes, "program", inputs, outputs, self._constants)
+        versions = [helper.make_opsetid("", 23), helper.make_opsetid(DOMAIN, 1)]
+        return helper.make_model(graph, opset_imports=versions, ir_version=11)
+
+    def plugin(self, op: ops.Op, launches: list[Launch]) -> None:
+        read, written = _ACTIVATIONS.get(ops.op_name(op), ([], []))
+        held = [self._held[getattr(op, field)] for field in read]
+        rows = op.batch * op.width if isinstance(op, ops.Attention) else getattr(op, "count", 0)
+        writes = [self._activation(getattr(op, field), rows) for field in written]
+        call = Call([one for _, one in held], writes, msgspec.Raw(msgspec.json.encode(launches)))
+        field = numpy_helper.from_array(np.frombuffer(msgspec.json.encode(call), np.int8))
+        self._order, *outputs = self._node(
+            PLUGINS[ops.op_name(op)],
+            [self._order, *(tensor for tensor, _ in held)],
+            outputs=1 + len(writes),
+            domain=DOMAIN,
+            plugin_namespace=NAMESPACE,
+            op=msgspec.json.encode(op),  # for whoever evaluates the graph without the cubins
+            **{FIELD: field},
+        )
+        for tensor, one in zip(outputs, writes, strict=True):
+            self._held[one.buffer] = (tensor, one)
+
+    def linear(self, op: ops.Linear) -> None:
+        (x, given), format = self._held[op.x], self._weights[op.weight].format
+        if op.every > 1:
+            x = self._apply("Gather", x, self._constant(np.arange(1, op.count + 1) * op.every - 1))
+        if op.gain:
+            x = self._apply("RMSNormalization", x, self._weight(op.gain), epsilon=op.eps)
+        y = self._apply(
+            "Gemm", self._cast(x, given.type, format), self._weight(op.weight), transB=1
+        )
+        y = self._cast(y, format, "fp32")
+        if op.bias:
+            y = self._apply("Add", y, self._weight(op.bias))
+        result = self._activation(op.out, op.count)
+        if op.ending == Ending.SWIGLU:
+            gate, up = self._node("Split", [y], outputs=2, axis=1, num_outputs=2)
+            y = self._apply("Mul", self._apply("Mul", gate, self._apply("Sigmoid", gate)), up)
+            y = self._cast(y, "fp32", result.type)
+        elif op.ending == Ending.ADD:
+            y = self._apply("Add", self._held[op.out][0], y)
+        # The host may read logits. Of the draft's steps, it is given the first.
+        if op.out.endswith(".logits") and op.out not in self._outputs:
+            y = self._nodes[-1].output[0] = op.out
+            self._outputs[y] = helper.make_tensor_value_info(y, TensorProto.FLOAT, result.shape)
+        self._held[op.out] = (y, result)
+
+    def _activation(self, buffer: str, rows: int) -> Activation:
+        shape = (rows, *self._buffers[buffer].shape[1:])
+        return Activation(buffer, shape, self._lowering.type_of(buffer))
+
+    def _weight(self, name: str) -> str:
+        """An input, not a constant, so that all engines share one copy and none contains it."""
+        weight = self._weights[name]
+        self._inputs[name] = helper.make_tensor_value_info(
+            name, _TYPES[weight.format], weight.shape
+        )
+        return name
+
+    def _constant(self, values: np.ndarray) -> str:
+        self._constants.append(numpy_helper.from_array(values, f"constant{len(self._constants)}"))
+        return self._constants[-1].name
+
+    def _cast(self, x: str, source: str, to: str) -> str:
+        return x if source == to else self._apply("Cast", x, to=_TYPES[to])
+
+    def _apply(self, kind: str, *inputs: str, **attributes: Any) -> str:
+        return self._node(kind, list(inputs), 1, **attributes)[0]
+
+    def _node(self, kind: str, inputs: list[str], outputs: int, **attributes: Any) -> list[str]:
+        name = f"{kind}_{len(self._nodes)}"
+        names = [f"{name}.{index}" for index in range(outputs)]
+        self._nodes.append(helper.make_node(kind, inputs, names, name, **attributes))
+        return names

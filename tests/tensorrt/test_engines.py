@@ -1,0 +1,100 @@
+"""TensorRT-RTX really builds our engines, with no GPU."""
+
+import itertools
+import re
+
+import onnx
+import pytest
+import tensorrt_rtx
+
+from graphs.backends.tensorrt import products
+from graphs.backends.tensorrt.export import DOMAIN
+from graphs.derived import origin_here
+from graphs.errors import UserError
+from plugins.tensorrt.call import FIELD
+from tests.checkpoints import build, to_bf16, write_checkpoint
+
+OPTIONS = {
+    "backend": "tensorrt",
+    "arch": "sm_89",
+    "batch": (1, 2),
+    "prefill": (8,),
+    "max_context": 12,
+}
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    """The bundle, its derived folder, and TensorRT's log for each program."""
+    folder = tmp_path_factory.mktemp("tensorrt")
+    target = write_checkpoint(folder / "target", edit=to_bf16)
+    draft = write_checkpoint(folder / "draft", edit=to_bf16, num_hidden_layers=1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DRAFTGRAPH_TENSORRT_LOG", str(folder / "log"))
+        bundle = build(target, folder / "bundle", draft, **OPTIONS)
+    _, *parts = re.split(r"^Building (\S+)$", (folder / "log").read_text(), flags=re.MULTILINE)
+    return (
+        bundle,
+        next(bundle.path.glob("derived/*")),
+        dict(zip(parts[::2], parts[1::2], strict=True)),
+    )
+
+
+def test_every_program_has_an_engine_that_holds_its_plugins_fields_and_no_weights(built):
+    bundle, derived, _ = built
+    names = {one.name for one in (*bundle.spec.buckets, *bundle.spec.chunks)}
+    assert {path.stem for path in derived.glob("*.engine")} == names
+    embedding = bundle.weight("target.head").values.tobytes()[:64]
+    for name in names:
+        engine = (derived / f"{name}.engine").read_bytes()
+        assert embedding not in engine
+        for node in onnx.load(derived / f"{name}.onnx").graph.node:
+            assert all(one.t.raw_data in engine for one in node.attribute if one.name == FIELD)
+
+
+def test_the_log_shows_the_commit_after_every_reader_and_no_copy_of_a_pool(built):
+    _, derived, logs = built
+    assert len(logs) == 8
+    for name, log in logs.items():
+        # RTX compiles the whole program as one node, and lists the layers inside it in order.
+        [node] = re.findall(r"^Layer\(.*", log, re.MULTILINE)
+        inside = re.findall(
+            r"\[ONNX Layer: (\w+)\]", re.search(r"ForeignNode.*metadata: .*", log)[0]
+        )
+        plugins = [n for n in onnx.load(derived / f"{name}.onnx").graph.node if n.domain == DOMAIN]
+        names = [plugin.name for plugin in plugins]
+        assert re.findall(r"PLUGIN_V3 (\w+)", log) == names
+        assert [layer for layer in dict.fromkeys(inside) if layer in names] == names
+        assert inside[-1].startswith("PagedKvCommit")
+        # What binds it to that order is the chain from each plugin to the next.
+        assert all(b.input[0] == a.output[0] for a, b in itertools.pairwise(plugins))
+        assert "order.first" in node and "pool" not in node and "branch" not in node
+
+
+def test_a_timing_cache_is_kept(built, cache):
+    assert [path.stat().st_size > 0 for path in (cache / "tensorrt").iterdir()] == [True]
+
+
+def test_another_version_or_gpu_gets_engines_of_its_own(built, monkeypatch):
+    bundle, derived, _ = built
+    assert origin_here(bundle, "sm_89").key == derived.name != origin_here(bundle, "sm_120").key
+    monkeypatch.setattr(tensorrt_rtx, "__version__", "9.9")
+    assert origin_here(bundle, "sm_89").key != derived.name
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"arch": "sm_90"}, r"no sm_90.*--backend cuda.*\[tensorrt\]"),
+        ({"weights": "int4"}, "no int4"),
+    ],
+)
+def test_what_it_lacks_is_refused_by_name(options, named, target, tmp_path):
+    with pytest.raises(UserError, match=named):
+        build(target, tmp_path / "bundle", **OPTIONS | options)
+
+
+def test_with_no_tensorrt_the_message_names_the_extras(target, tmp_path, monkeypatch):
+    monkeypatch.setattr(products, "find_spec", lambda name: None)
+    with pytest.raises(UserError, match=r"\[tensorrt\].*\[tensorrt-rtx\]"):
+        build(target, tmp_path / "bundle", **OPTIONS)
