@@ -1,5 +1,6 @@
 """The host's half of a program: what to write before a replay, and what to read after it."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,13 @@ class Cursor(NamedTuple):
     draft_length: int = 0
     rounds: int = 0
     generation: int = 0
+
+
+class Launched(NamedTuple):
+    """A round that is on its way. Each function waits for that round alone."""
+
+    results: Callable[[], np.ndarray]
+    logprobs: Callable[[], np.ndarray] | None  # by lane * (k + 1) + place
 
 
 def empty_plan(batch: int) -> np.ndarray:
@@ -65,10 +73,16 @@ class Runner:
         """Sets a lane's masks for the next round, from [rows, words] of bits."""
         self.device.write("masks", allowed, lane * (bucket.k + 1) * allowed.shape[1])
 
+    def launch(self, bucket: Bucket, plan: np.ndarray, logprobs: bool = False) -> Launched:
+        """Starts a round. Another may be launched before this one's results are taken."""
+        device = self.device
+        device.write("plan", plan)
+        device.replay(bucket.name)
+        reported = device.fetch("logprobs", bucket.batch * (bucket.k + 1)) if logprobs else None
+        return Launched(device.fetch("results", bucket.batch), reported)
+
     def round(self, bucket: Bucket, plan: np.ndarray) -> np.ndarray:
-        self.device.write("plan", plan)
-        self.device.replay(bucket.name)
-        return self.device.read("results", bucket.batch)
+        return self.launch(bucket, plan).results()
 
     def logprobs(self, bucket: Bucket) -> np.ndarray:
         """[lane, place] of the last round, for the requests that asked."""

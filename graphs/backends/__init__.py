@@ -18,6 +18,7 @@ from graphs.spec import Format, Spec
 from graphs.weights import WeightSource
 
 NAMES = ("cpu", "cuda", "tensorrt", "reference")
+MOST_FETCHES = 8  # a fetch must be collected before this many more are made
 
 # Told the name of a stage, how many of its parts are done, and how many there are.
 Progress = Callable[[str, int, int], None]
@@ -40,6 +41,8 @@ class Recipe(NamedTuple):
 class Device(Protocol):
     """A loaded back end. Writes, replays and reads take effect in the order of the calls."""
 
+    queues: bool  # whether `replay` returns before the work is done, so that queueing ahead pays
+
     def write(self, buffer: str, data: np.ndarray, at: int = 0) -> None:
         """Stores `data`, which has the buffer's type, from the flat element index `at`."""
 
@@ -47,6 +50,9 @@ class Device(Protocol):
 
     def read(self, buffer: str, rows: int, first: int = 0) -> np.ndarray:
         """Waits for all before it, and returns a copy of some leading-axis rows."""
+
+    def fetch(self, buffer: str, rows: int) -> Callable[[], np.ndarray]:
+        """A read of `results` or `logprobs` as they stand now, whose waiting is left for later."""
 
     def bandwidth(self) -> float:
         """Measures how many bytes a second the device's memory delivers."""

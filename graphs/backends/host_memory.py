@@ -2,6 +2,7 @@
 
 import contextlib
 import mmap
+from collections.abc import Callable
 
 import numpy as np
 
@@ -23,6 +24,8 @@ def allocate(size: int) -> np.ndarray:
 
 
 class HostBuffers:
+    queues = False
+
     def __init__(self, buffers: dict[str, Buffer]) -> None:
         self.arrays = {
             name: allocate(buffer.nbytes).view(buffer.dtype).reshape(buffer.shape)
@@ -34,3 +37,7 @@ class HostBuffers:
 
     def read(self, buffer: str, rows: int, first: int = 0) -> np.ndarray:
         return self.arrays[buffer][first : first + rows].copy()
+
+    def fetch(self, buffer: str, rows: int) -> Callable[[], np.ndarray]:
+        found = self.read(buffer, rows)
+        return lambda: found

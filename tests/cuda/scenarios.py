@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from graphs.backends.cuda import device as cuda_device
-from graphs.backends.cuda import driver, tiling
+from graphs.backends.cuda import driver, tiling, transfers
 from graphs.backends.cuda.memory import Memory
 from graphs.buffers import declare
 from graphs.errors import UserError
@@ -43,9 +42,9 @@ def a_round_is_one_launch_between_two_copies(harness):
         before, allocations = standin.calls.copy(), dict(memory.device.sizes)
         rig.round(Bucket(1, 3, False), [Lane(0, drafts=[1, 2])])
         assert memory.device.sizes == allocations
-        assert standin.calls - before == dict.fromkeys(
-            ["cuMemcpyHtoDAsync", "cuGraphLaunch", "cuMemcpyDtoHAsync", "cuStreamSynchronize"], 1
-        )
+        work = ["cuMemcpyHtoDAsync", "cuGraphLaunch", "cuMemcpyDtoHAsync"]
+        waiting = ["cuEventRecord", "cuEventSynchronize"]
+        assert standin.calls - before == dict.fromkeys(work + waiting, 1)
     assert not memory.device.sizes
     assert not any(isinstance(one, standin.Executable) for one in standin.objects.values())
 
@@ -53,7 +52,7 @@ def a_round_is_one_launch_between_two_copies(harness):
 @scenario
 def copies_larger_than_the_staging_memory_arrive_whole(harness):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cuda_device, "STAGING_BYTES", 256)
+        patch.setattr(transfers, "STAGING_BYTES", 256)
         with harness.rig(subject()) as rig:
             values = np.arange(4 * TINY.vocab, dtype=np.float32)
             for start in range(0, 100, 10):

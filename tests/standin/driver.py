@@ -30,6 +30,13 @@ class Stream:
         self.queue = []
 
 
+class Event:
+    stream = None
+
+    def __call__(self):
+        """Its place in a queue."""
+
+
 class Function:
     def __init__(self, cubin):
         self.cubin, self.source, self.shared_limit = cubin, cubin.find_source(), 48 << 10
@@ -129,6 +136,32 @@ def cuStreamSynchronize(stream):
     work, queue[:] = queue[:], []
     for run in work:
         run()
+
+
+@api(Out, c_uint)
+def cuEventCreate(out, flags):
+    out[0] = _new(Event())
+
+
+@api(Handle)
+def cuEventDestroy(event):
+    _get(event, Event)
+    del objects[event]
+
+
+@api(Handle, Handle)
+def cuEventRecord(event, stream):
+    event, stream = _get(event, Event), _get(stream, Stream)
+    event.stream = stream
+    stream.queue[:] = [*(work for work in stream.queue if work is not event), event]
+
+
+@api(Handle)
+def cuEventSynchronize(event):
+    """Does the work before the event, and none of what was queued after it."""
+    queue = _get(event, Event).stream.queue
+    while objects[event] in queue:
+        queue.pop(0)()
 
 
 def _copy(to, to_heap, source, source_heap, size, stream):

@@ -355,9 +355,8 @@ def a_broken_or_finished_request_is_padding_and_a_broken_draft_is_harmless(
 def a_second_replay_can_be_queued_before_the_first_is_read(harness: Harness) -> None:
     with harness.rig(COUNTING) as rig:
         rig.load(0, _ending_in(8, 3))
+        plan, launched = empty_plan(1), []
         for depth in (1, 3):
-            plan = empty_plan(1)
             plan["slot"], plan["depth"] = 0, depth
-            rig.device.write("plan", plan)
-            rig.device.replay(DEEP.name)
-        assert_equal(emitted(rig.device.read("results", 1)[0]), [11, 12, 13, 14])
+            launched.append(rig.runner.launch(DEEP, plan))
+        assert_equal([emitted(one.results()[0]) for one in launched], [[9, 10], [11, 12, 13, 14]])

@@ -15,14 +15,16 @@ from graphs.backends import Recipe
 from graphs.backends.cuda.driver import CudaError, call, use_gpu
 from graphs.backends.cuda.launches import KERNELS_FILE, Compiled, Launch, Launches, launches_file
 from graphs.backends.cuda.memory import Memory
+from graphs.backends.cuda.transfers import Transfers
 from graphs.buffers import declare
 from graphs.weights import all_weights
 
-STAGING_BYTES = 16 << 20
 _DEFAULT_SHARED_BYTES = 48 << 10  # a kernel must ask for more
 
 
 class CudaDevice:
+    queues = True
+
     def __init__(self, recipe: Recipe, pages: int, variant: str) -> None:
         use_gpu()
         self._memory = Memory()
@@ -32,10 +34,8 @@ class CudaDevice:
         self._graphs: dict[str, Any] = {}
         self._addresses: dict[str, int] = {}
         self._buffers = declare(recipe.spec, pages)
-        # Copies to the device take fresh bytes of `_outgoing` until the stream is next waited for,
-        # so none is ever rewritten while in flight.
-        self._outgoing, self._staged = self._memory.pinned(STAGING_BYTES), 0
-        self._incoming = self._memory.pinned(STAGING_BYTES)
+        fetched = max(self._buffers[name].nbytes for name in ("results", "logprobs"))
+        self._transfers = Transfers(self._memory, self._stream, fetched)
         try:
             self._load(recipe, variant)
         except BaseException:
@@ -45,7 +45,7 @@ class CudaDevice:
     def write(self, buffer: str, data: np.ndarray, at: int = 0) -> None:
         declared, offset = self._buffers[buffer], at * data.itemsize
         assert data.dtype == declared.dtype and offset + data.nbytes <= declared.nbytes
-        self._upload(self._addresses[buffer] + offset, data)
+        self._transfers.upload(self._addresses[buffer] + offset, data)
 
     def replay(self, program: str) -> None:
         call("cuGraphLaunch", self._graphs[program], self._stream)
@@ -53,16 +53,14 @@ class CudaDevice:
     def read(self, buffer: str, rows: int, first: int = 0) -> np.ndarray:
         declared = self._buffers[buffer]
         assert first + rows <= declared.shape[0]
-        out = np.empty(rows * declared.row_bytes, np.uint8)
         source = self._addresses[buffer] + first * declared.row_bytes
-        for start in range(0, len(out), STAGING_BYTES):
-            size = min(STAGING_BYTES, len(out) - start)
-            call(
-                "cuMemcpyDtoHAsync", self._incoming.ctypes.data, source + start, size, self._stream
-            )
-            self._wait()
-            out[start : start + size] = self._incoming[:size]
+        out = self._transfers.download(source, rows * declared.row_bytes)
         return out.view(declared.dtype).reshape(rows, *declared.shape[1:])
+
+    def fetch(self, buffer: str, rows: int) -> Callable[[], np.ndarray]:
+        declared = self._buffers[buffer]
+        collect = self._transfers.fetch(self._addresses[buffer], rows * declared.row_bytes)
+        return lambda: collect().view(declared.dtype)
 
     def bandwidth(self) -> float:
         """From copies within the device, counting the bytes read and the bytes written."""
@@ -72,7 +70,7 @@ class CudaDevice:
             start = time.perf_counter()
             for _ in range(count):
                 call("cuMemcpyDtoDAsync", destination, source, size, self._stream)
-            self._wait()
+            self._transfers.wait()
         seconds = time.perf_counter() - start
         memory.free()
         return 2 * size * copies / seconds
@@ -80,7 +78,7 @@ class CudaDevice:
     def close(self) -> None:
         # After a kernel's fault every call fails, and that first error is the one worth seeing.
         with contextlib.suppress(CudaError):
-            self._wait()
+            self._transfers.close()
             for graph in self._graphs.values():
                 call("cuGraphExecDestroy", graph)
             for module in self._modules:
@@ -88,21 +86,6 @@ class CudaDevice:
             call("cuStreamDestroy", self._stream)
         self._graphs, self._modules = {}, []
         self._memory.free()
-
-    def _wait(self) -> None:
-        call("cuStreamSynchronize", self._stream)
-        self._staged = 0
-
-    def _upload(self, address: int, data: np.ndarray) -> None:
-        source = np.ascontiguousarray(data).reshape(-1).view(np.uint8)
-        for start in range(0, len(source), STAGING_BYTES):
-            part = source[start : start + STAGING_BYTES]
-            if self._staged + len(part) > STAGING_BYTES:
-                self._wait()
-            staged = self._outgoing[self._staged : self._staged + len(part)]
-            staged[:] = part
-            call("cuMemcpyHtoDAsync", address + start, staged.ctypes.data, len(part), self._stream)
-            self._staged += len(part) + -len(part) % 64
 
     def _allocate(self, name: str, size: int) -> int:
         address = self._addresses[name] = self._memory.on_device(size)
@@ -118,7 +101,7 @@ class CudaDevice:
             (folder / KERNELS_FILE).read_bytes(), type=dict[str, Compiled]
         )
         for name, weight in all_weights(recipe.spec).items():
-            self._upload(self._allocate(name, weight.nbytes), recipe.weights(name).values)
+            self._transfers.upload(self._allocate(name, weight.nbytes), recipe.weights(name).values)
         sizes = {name: buffer.nbytes for name, buffer in self._buffers.items()}
         for name, size in (launches.scratch | sizes).items():
             call("cuMemsetD8Async", self._allocate(name, size), 0, size, self._stream)
@@ -130,7 +113,7 @@ class CudaDevice:
         for name, record in self._recorders(recipe, launches).items():
             self._graphs[name] = self._capture(record)
             call("cuGraphUpload", self._graphs[name], self._stream)  # or the first replay would
-        self._wait()
+        self._transfers.wait()
 
     def _recorders(self, recipe: Recipe, launches: Launches) -> dict[str, Callable[[], None]]:
         """For each program, a function that puts its work on the stream."""

@@ -49,7 +49,7 @@ class TensorRtDevice(CudaDevice):
         contexts = {name: self._bind(name, engine, arena, size) for name, engine in engines.items()}
         for name, context in contexts.items():
             self._enqueue(name, context)  # TensorRT finishes setting up, which no capture allows
-        self._wait()
+        self._transfers.wait()
         self._capturing = True
         return {name: partial(self._enqueue, name, context) for name, context in contexts.items()}
 
