@@ -1,6 +1,9 @@
 """The loop: admit, prefill, plan, replay, publish."""
 
 import os
+import time
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,18 +11,29 @@ from engine.control.policy import Load, Policy
 from engine.core.counters import Counters
 from engine.core.messages import Emitted, Logprob, Pages, Stats
 from engine.core.scheduler import Scheduler
-from graphs.runner import Runner, empty_plan
+from graphs.runner import Launched, Runner, empty_plan
 from graphs.spec import Bucket, Role
 from plugins.records import Status
 
 _HORIZON = 256  # a request that may run longer than this is not assumed to
 
 
+class _Flight(NamedTuple):
+    """A round that was launched and is not yet published."""
+
+    bucket: Bucket
+    launched: Launched
+    drafting: list[int]
+
+
 class Core:
     """A plain object: `process.py` steps one for a server, tests and benchmarks step their own."""
 
-    def __init__(self, runner: Runner, policy: Policy) -> None:
-        self.runner, self.spec, self.policy = runner, runner.spec, policy
+    def __init__(
+        self, runner: Runner, policy: Policy, clock: Callable[[], float] = time.perf_counter
+    ) -> None:
+        self.runner, self.spec, self.policy, self.clock = runner, runner.spec, policy, clock
+        self._flight: _Flight | None = None
         self.scheduler = Scheduler(runner)
         self.requests = self.scheduler.requests
         self.counters = Counters(self.spec.ks[-1])
@@ -28,7 +42,7 @@ class Core:
 
     @property
     def idle(self) -> bool:
-        return not (self.scheduler.running or self.scheduler.waiting)
+        return not (self.scheduler.running or self.scheduler.waiting or self._flight)
 
     def step(self) -> list[Emitted]:
         """At most one prefill chunk for each model, then one round for all who are ready."""
@@ -36,22 +50,31 @@ class Core:
         for slot in scheduler.admit():
             self._load(slot)
         self._prefill("target", [s for s in scheduler.running if requests.uncached(s, "target")])
-        ready = [slot for slot in scheduler.running if not requests.uncached(slot, "target")]
+        ready = [s for s in scheduler.running if self._is_ready(s)]
         if not ready:
-            return []
+            return self._land()
 
         eligible = [s for s in ready if self.speculation and requests.entries[s].submit.speculate]
         k = self.policy.choose(self._describe(ready, eligible)) if eligible else 0
-        self._prefill("draft", [slot for slot in eligible if k and not requests.draft_ready(slot)])
-        drafting = [slot for slot in eligible if k and requests.draft_ready(slot)]
+        behind = [slot for slot in eligible if k and not self._draft_ready(slot)]
+        # A catch-up and a preemption both start from the published tokens, so they wait for them.
+        events = self._land() if behind or scheduler.pages.free < 2 * len(ready) else []
+        ready = [slot for slot in ready if slot in requests.entries]
+        self._prefill("draft", [s for s in behind if s in ready and not requests.draft_ready(s)])
+        drafting = [slot for slot in eligible if k and self._draft_ready(slot)]
         depths = scheduler.reserve({s: self._depth(s, k) if s in drafting else 0 for s in ready})
         if not depths:
-            return []
+            return events + self._land()
 
         bucket = self.spec.bucket_for(len(depths), k if any(depths.values()) else 0)
-        results = self.runner.round(bucket, self._fill(bucket, depths, drafting))
+        logprobs = any(requests.entries[s].submit.sampling.logprobs is not None for s in depths)
+        launched = self.runner.launch(bucket, self._fill(bucket, depths, drafting), logprobs)
         self.counters.rounds_by_k[bucket.k] += 1
-        return self._publish(bucket, results)
+        events += self._land()
+        self._flight = _Flight(bucket, launched, drafting if bucket.drafted else [])
+        for slot, depth in depths.items():
+            requests.ahead[slot] = depth + 1
+        return events if self.runner.device.queues else events + self._land()
 
     def stats(self) -> Stats:
         counters, scheduler = self.counters, self.scheduler
@@ -86,6 +109,17 @@ class Core:
         if role == "draft" and requests.draft_ready(slot):
             self._load(slot)  # so that the device learns the draft's new length
 
+    def _is_ready(self, slot: int) -> bool:
+        """Prefilled, and not sure to end in the round that is in flight."""
+        flying = int(self.requests.ahead[slot] > 0)
+        return not self.requests.uncached(slot, "target") and self._left(slot) > flying
+
+    def _draft_ready(self, slot: int) -> bool:
+        """Once the round in flight is done."""
+        if self._flight and self.requests.ahead[slot]:
+            return slot in self._flight.drafting or self.requests.uncached(slot, "draft") == 0
+        return self.requests.draft_ready(slot)
+
     def _left(self, slot: int) -> int:
         return int(self.requests.limit[slot] - self.requests.length[slot])
 
@@ -94,7 +128,7 @@ class Core:
         return min(k, self._left(slot) - 1)
 
     def _describe(self, ready: list[int], eligible: list[int]) -> Load:
-        behind = [slot for slot in eligible if not self.requests.draft_ready(slot)]
+        behind = [slot for slot in eligible if not self._draft_ready(slot)]
         return Load(
             requests=len(ready),
             speculating=len(eligible),
@@ -110,16 +144,22 @@ class Core:
             plan[lane] = (slot, depth, slot not in drafting, False, 0)
         return plan
 
-    def _publish(self, bucket: Bucket, results: np.ndarray) -> list[Emitted]:
-        requests, events, logprobs = self.requests, [], None
-        for lane, result in enumerate(results.tolist()):
+    def _land(self) -> list[Emitted]:
+        """Waits for the round in flight, if there is one, and publishes it."""
+        if self._flight is None:
+            return []
+        (bucket, launched, _), self._flight = self._flight, None
+        requests, events = self.requests, []
+        requests.ahead[:] = 0
+        logprobs = launched.logprobs().reshape(bucket.batch, -1) if launched.logprobs else None
+        for lane, result in enumerate(launched.results().tolist()):
             slot, generation, status, depth, accepted, count, _, target, draft, tokens = result
             if slot not in requests.entries or generation != requests.generation[slot]:
                 continue
             submit, tokens, reported = requests.entries[slot].submit, tokens[:count].tolist(), None
             requests.publish(slot, tokens, target, draft)
             if (top := submit.sampling.logprobs) is not None:
-                logprobs = self.runner.logprobs(bucket) if logprobs is None else logprobs
+                assert logprobs is not None
                 reported = _report(logprobs[lane, :count], min(top, self.spec.vocab))
             self.counters.count_lane(depth, accepted, count)
             if depth and count:

@@ -32,6 +32,7 @@ class Requests:
         self.limit = column()
         self.cached = {"target": column(), "draft": column()}
         self.rounds = column()
+        self.ahead = column()  # the most tokens that the round in flight may add
         self.generation = column()  # changes whenever the device's copy is overwritten
 
     def seat(self, slot: int, entry: Waiting) -> None:
@@ -40,7 +41,7 @@ class Requests:
         self.length[slot], self.rounds[slot] = len(entry.tokens), entry.rounds
         budget = len(entry.submit.prompt) + entry.submit.sampling.max_tokens
         self.limit[slot] = min(budget, self.tokens.shape[1])
-        self.cached["target"][slot] = self.cached["draft"][slot] = 0
+        self.cached["target"][slot] = self.cached["draft"][slot] = self.ahead[slot] = 0
 
     def unseat(self, slot: int) -> Waiting:
         tokens = self.tokens[slot, : self.length[slot]].copy()

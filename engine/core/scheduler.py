@@ -55,12 +55,14 @@ class Scheduler:
 
         Every request's next token comes before anyone's drafts, so speculation preempts nobody.
         """
+        longest = np.minimum(self.requests.length + self.requests.ahead, self.requests.limit)
+        deepest = {s: min(longest[s] + d, self.requests.limit[s]) for s, d in depths.items()}
         for slot in depths:
-            while slot in self.running and not self.pages.grow(slot, self.requests.length[slot]):
+            while slot in self.running and not self.pages.grow(slot, longest[slot]):
                 self._enqueue(self.evict(self.running[-1]))
                 self.preemptions += 1
         return {
-            slot: depth if self.pages.grow(slot, self.requests.length[slot] + depth) else 0
+            slot: depth if self.pages.grow(slot, deepest[slot]) else 0
             for slot, depth in depths.items()
             if slot in self.requests.entries
         }

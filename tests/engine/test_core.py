@@ -32,9 +32,10 @@ def solo(bundle):
 
 
 @pytest.mark.parametrize("policy", ["off", "adaptive", *(f"fixed:{k}" for k in range(1, 6))])
-@pytest.mark.parametrize("threads", [1, 3])
-def test_every_policy_gives_each_request_its_solo_tokens(policy, threads, bundle, solo):
+@pytest.mark.parametrize(("threads", "queues"), [(1, False), (3, False), (1, True)])
+def test_every_policy_gives_each_request_its_solo_tokens(policy, threads, queues, bundle, solo):
     core = make_core(bundle, policy, threads=threads)
+    core.runner.device.queues = queues
     assert generate(core, REQUESTS) == solo
     assert [len(tokens) for tokens in solo] == [s.max_tokens for _, s in REQUESTS]
     if policy.startswith("fixed"):
@@ -71,10 +72,12 @@ def test_the_end_of_the_context_is_reached_exactly(target, tmp_path):
     assert [*map(len, tokens)] == [7, 6, 5, 4, 3, 2, 1]
 
 
-def test_preempted_requests_resume_with_their_solo_tokens(bundle):
+@pytest.mark.parametrize("queues", [False, True])
+def test_preempted_requests_resume_with_their_solo_tokens(queues, bundle):
     sampling = Sampling(max_tokens=300, temperature=1, frequency_penalty=0.2, seed=3)
     requests = [(prompt(40, seed), sampling) for seed in range(3)]
     core, events, history = make_core(bundle, "fixed:3", kv_tokens=512), defaultdict(list), []
+    core.runner.device.queues = queues
     for key, (tokens, _) in enumerate(requests):
         core.scheduler.submit(Submit(key, tokens, sampling))
     while not core.idle:
