@@ -9,7 +9,7 @@ import msgspec
 from graphs.backends import get_backend, has_nvidia_gpu
 from graphs.checkpoint import Checkpoint
 from graphs.errors import UserError
-from graphs.spec import Format, Model, Spec
+from graphs.spec import Format, Model, Numerics, Spec
 from graphs.textfiles import read_text
 from plugins.records import MAX_K
 
@@ -35,6 +35,7 @@ class BuildOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         None
     )
     max_context: Annotated[int, msgspec.Meta(ge=2)] | None = None
+    numerics: Numerics = "exact"
 
     def backend_name(self) -> str:
         if self.backend == "auto":
@@ -80,6 +81,10 @@ def make_spec(options: BuildOptions, target: Checkpoint, draft: Checkpoint | Non
                 f"the {name} back end has no {model.format} weights; "
                 f"it has {', '.join(backend.FORMATS)}"
             )
+    if options.numerics == "fast" and name != "cuda":
+        raise UserError(
+            f"--numerics fast lets cuBLAS compete, which the {name} back end never uses"
+        )
     context = _context(options.max_context, target_model, draft_model)
     chunk_sizes = {min(size, context) for size in options.prefill or backend.CHUNK_SIZES}
     return Spec(
@@ -89,6 +94,7 @@ def make_spec(options: BuildOptions, target: Checkpoint, draft: Checkpoint | Non
         ks=tuple(sorted({0, *options.k})),
         chunk_sizes=tuple(sorted(chunk_sizes)),
         max_context=context,
+        numerics=options.numerics,
     )
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import msgspec
 
 from graphs import profiler, selfcheck
-from graphs.backends import Backend, Progress, Recipe, get_backend, no_progress
+from graphs.backends import Backend, Progress, Recipe, Tuning, get_backend, no_progress
 from graphs.buffers import page_bytes, pages_for, working_bytes
 from graphs.bundle import Bundle
 from graphs.derived import Origin, ensure_derived, locate, origin_here
@@ -27,7 +27,7 @@ class Check(msgspec.Struct, frozen=True):
     format_version: int
     derived: str
     machine: str
-    variant: str
+    tuning: dict[str, str]
     equality: selfcheck.Equality
     reference_error: float | None
     baseline_error: float | None = None  # the worst of any program
@@ -52,7 +52,7 @@ class Prepared(NamedTuple):
     def load(self, kv_tokens: int | None) -> Runner:
         spec = self.recipe.spec
         pages = pool_pages(spec, self.backend.free_memory(), kv_tokens)
-        device = self.backend.load(self.recipe, pages, self.profile.threads, self.check.variant)
+        device = self.backend.load(self.recipe, pages, self.profile.threads, self.check.tuning)
         return Runner(spec, device, pages)
 
 
@@ -75,10 +75,10 @@ def pool_pages(spec: Spec, free_memory: int, kv_tokens: int | None) -> int:
 
 @contextlib.contextmanager
 def open_rig(
-    backend: Backend, recipe: Recipe, tokens: int, threads: int, variant: str | None = None
+    backend: Backend, recipe: Recipe, tokens: int, threads: int, tuning: Tuning | None = None
 ) -> Iterator[Rig]:
     pages = rig_pages(recipe.spec, tokens)
-    device = backend.load(recipe, pages, threads, variant or backend.VARIANTS[0])
+    device = backend.load(recipe, pages, threads, tuning or {})
     with contextlib.closing(device):
         yield Rig(Runner(recipe.spec, device, pages))
 
@@ -106,14 +106,14 @@ def prepare(bundle: Bundle, threads: int, progress: Progress = no_progress) -> P
     remedy = "delete it to have it measured again"
 
     if not check_path.exists():
-        variant, equality, error = check_backend(backend, recipe, threads, progress)
+        tuning, equality, error = check_backend(backend, recipe, threads, progress)
         worst = compare_with_baseline(backend, recipe, threads, progress)
-        check = Check(FORMAT_VERSION, origin.key, machine, variant, equality, error, worst)
+        check = Check(FORMAT_VERSION, origin.key, machine, tuning, equality, error, worst)
         write_record(check_path, check)
     check = read_record(check_path, Check, FORMAT_VERSION, remedy)
 
     if not profile_path.exists():
-        timings = _time(backend, recipe, threads, check.variant, progress)
+        timings = _time(backend, recipe, threads, check.tuning, progress)
         baseline = get_backend(backend.BASELINE) if backend.BASELINE else None
         beside = _time(baseline, recipe, threads, None, progress) if baseline else None
         profile = Profile(
@@ -125,10 +125,10 @@ def prepare(bundle: Bundle, threads: int, progress: Progress = no_progress) -> P
 
 
 def _time(
-    backend: Backend, recipe: Recipe, threads: int, variant: str | None, progress: Progress
+    backend: Backend, recipe: Recipe, threads: int, tuning: Tuning | None, progress: Progress
 ) -> dict[str, profiler.Timing]:
     tokens = profiler.rig_tokens(recipe.spec.chunk_sizes)
-    with open_rig(backend, recipe, tokens, threads, variant) as rig:
+    with open_rig(backend, recipe, tokens, threads, tuning) as rig:
         return profiler.time_programs(rig, progress)
 
 
@@ -156,17 +156,17 @@ def compare_with_baseline(
 
 def check_backend(
     backend: Backend, recipe: Recipe, threads: int, progress: Progress
-) -> tuple[str, selfcheck.Equality, float | None]:
-    """The variant to use, its promise, and its error against the reference if that is asked."""
-    error = None
-    for variant in backend.VARIANTS:
-        with open_rig(backend, recipe, selfcheck.CHECK_TOKENS, threads, variant) as rig:
-            if backend.TOLERANCE is not None and error is None:
+) -> tuple[dict[str, str], selfcheck.Equality, float | None]:
+    """The tuning to use, its promise, and its error against the reference if that is asked."""
+    tuned, error = dict(backend.tune(recipe, progress)), None
+    for tuning in (tuned, {}):
+        with open_rig(backend, recipe, selfcheck.CHECK_TOKENS, threads, tuning) as rig:
+            if backend.TOLERANCE is not None:
                 error = _compare_with_reference(rig, recipe, threads, backend.TOLERANCE, progress)
             equality = selfcheck.check_equality(rig, progress)
-        if equality.promise == "token-equal":
+        if equality.promise == "token-equal" or not tuning or recipe.spec.numerics == "fast":
             break
-    return variant, equality, error
+    return tuning, equality, error
 
 
 def _compare_with_reference(

@@ -7,6 +7,7 @@ import msgspec
 from graphs.architecture import Architecture
 
 Format = Literal["bf16", "fp16", "fp32", "int8", "int4"]
+Numerics = Literal["exact", "fast"]  # "fast" may give up equal bits for speed
 Role = Literal["target", "draft"]
 
 
@@ -46,6 +47,7 @@ class Spec(msgspec.Struct, frozen=True):
     ks: tuple[int, ...]  # always has 0
     chunk_sizes: tuple[int, ...]
     max_context: int
+    numerics: Numerics = "exact"
 
     @property
     def slots(self) -> int:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, get_args
 import click
 
 from graphs import host
-from graphs.spec import Format
+from graphs.spec import Format, Numerics
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -55,6 +55,11 @@ def build_flags(command: Command) -> Command:
         listed("--k", "Draft depths; 0 is always built.  [default: 0,1,2,3,5]"),
         listed("--prefill", "Prefill chunk sizes.  [default: 16,64, and 256 on a GPU]"),
         click.option("--max-context", type=int, help="[default: the model's, up to 8192]"),
+        click.option(
+            "--numerics",
+            type=click.Choice(get_args(Numerics)),
+            help="fast lets cuBLAS compete, and may give up equal tokens.  [default: exact]",
+        ),
         click.option("--preset", type=click.Path(path_type=Path), help="These options as TOML."),
     ]
     for flag in reversed(flags):

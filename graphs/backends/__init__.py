@@ -6,7 +6,7 @@ one runs.
 
 import ctypes
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple, Protocol, cast
 
@@ -22,6 +22,11 @@ MOST_FETCHES = 8  # a fetch must be collected before this many more are made
 
 # Told the name of a stage, how many of its parts are done, and how many there are.
 Progress = Callable[[str, int, int], None]
+
+
+# What a back end found fastest on a machine: a choice for each of its sites. A site that is left
+# out gets the default, and the defaults give equal bits on any hardware.
+Tuning = Mapping[str, str]
 
 
 def no_progress(stage: str, done: int, total: int) -> None:
@@ -64,7 +69,6 @@ class Backend(Protocol):
     FORMATS: tuple[Format, ...]
     DRAFT_FORMAT: Format | None  # None keeps the checkpoint's
     CHUNK_SIZES: tuple[int, ...]
-    VARIANTS: tuple[str, ...]  # fastest first; the self-check takes the first with equal bits
     TOLERANCE: float | None  # on logits, if the build must compare it with the reference
     BASELINE: str | None  # a back end that loads the same derived set, to compare and time beside
 
@@ -82,7 +86,14 @@ class Backend(Protocol):
     def derive(self, recipe: Recipe, progress: Progress) -> None:
         """Writes into the recipe's folder all that `load` will need."""
 
-    def load(self, recipe: Recipe, pages: int, threads: int, variant: str) -> Device: ...
+    def tune(self, recipe: Recipe, progress: Progress) -> Tuning:
+        """Times, on this machine, the alternatives that `derive` prepared."""
+
+    def load(self, recipe: Recipe, pages: int, threads: int, tuning: Tuning) -> Device: ...
+
+
+def no_tuning(recipe: Recipe, progress: Progress) -> Tuning:
+    return {}
 
 
 def get_backend(name: str) -> Backend:

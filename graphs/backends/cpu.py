@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from graphs import host
-from graphs.backends import Progress, Recipe
+from graphs.backends import Progress, Recipe, Tuning, no_tuning
 from graphs.backends.cpu_packing import pack, packed_bytes
 from graphs.backends.host_memory import HostBuffers, allocate
 from graphs.buffers import declare
@@ -22,7 +22,6 @@ from plugins.cpu import _native
 FORMATS: tuple[Format, ...] = ("bf16", "fp16", "fp32", "int8", "int4")
 DRAFT_FORMAT: Format | None = "int8"
 CHUNK_SIZES = (16, 64)
-VARIANTS = ("plain",)
 TOLERANCE: float | None = None
 BASELINE: str | None = None
 
@@ -31,6 +30,7 @@ _ALIGNMENT = 64
 
 machine = host.processor
 free_memory = host.free_memory
+tune = no_tuning
 
 
 def target(arch: str | None) -> str:
@@ -66,7 +66,7 @@ def derive(recipe: Recipe, progress: Progress) -> None:
             progress("Packing weights", file.tell(), size)
 
 
-def load(recipe: Recipe, pages: int, threads: int, variant: str) -> "CpuDevice":
+def load(recipe: Recipe, pages: int, threads: int, tuning: Tuning) -> "CpuDevice":
     return CpuDevice(recipe, pages, threads)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from graphs import host
-from graphs.backends import Progress, Recipe
+from graphs.backends import Progress, Recipe, Tuning, no_tuning
 from graphs.backends.host_memory import HostBuffers
 from graphs.buffers import declare
 from graphs.ops import Op, op_name
@@ -21,12 +21,12 @@ from graphs.weights import all_weights
 FORMATS: tuple[Format, ...] = ("bf16", "fp16", "fp32", "int8", "int4")
 DRAFT_FORMAT: Format | None = None
 CHUNK_SIZES = (16, 64)
-VARIANTS = ("plain",)
 TOLERANCE: float | None = None
 BASELINE: str | None = None
 
 machine = host.processor
 free_memory = host.free_memory
+tune = no_tuning
 
 
 def target(arch: str | None) -> str:
@@ -41,7 +41,7 @@ def derive(recipe: Recipe, progress: Progress) -> None:
     """The programs are all that the reference needs."""
 
 
-def load(recipe: Recipe, pages: int, threads: int, variant: str) -> "ReferenceDevice":
+def load(recipe: Recipe, pages: int, threads: int, tuning: Tuning) -> "ReferenceDevice":
     torch.set_num_threads(threads)
     return ReferenceDevice(recipe, pages)
 

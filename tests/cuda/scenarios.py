@@ -95,7 +95,7 @@ def fp16_and_fp32_weights_agree_with_the_reference(harness):
 def running_out_of_device_memory_is_a_clear_error(harness):
     recipe = harness.recipe(subject())
     with pytest.raises(UserError, match="lower --kv-tokens"):
-        harness.backend.load(recipe, 10**7, 1, "narrow")
+        harness.backend.load(recipe, 10**7, 1, {})
     assert not memory.device.sizes
 
 

@@ -64,8 +64,7 @@ class OnnxDevice(reference.ReferenceDevice):
 
 
 class OnnxBackend:
-    VARIANTS = reference.VARIANTS
     target, derive = staticmethod(reference.target), staticmethod(reference.derive)
 
-    def load(self, recipe, pages, threads, variant):
+    def load(self, recipe, pages, threads, tuning):
         return OnnxDevice(recipe, pages)

@@ -36,9 +36,7 @@ class Harness:
         return recipe
 
     def rig(self, subject: Subject) -> contextlib.AbstractContextManager[Rig]:
-        # The last variant is the one that promises equal bits on any hardware.
-        recipe, variant = self.recipe(subject), self.backend.VARIANTS[-1]
-        return open_rig(self.backend, recipe, subject.spec.max_context, self.threads, variant)
+        return open_rig(self.backend, self.recipe(subject), subject.spec.max_context, self.threads)
 
     @contextlib.contextmanager
     def with_oracle(self, subject: Subject) -> Iterator[tuple[Rig, Rig]]:

@@ -108,10 +108,10 @@ def _on_tensorrt(step: Step, harness: Harness) -> Figures | None:
 
 def _check_as_a_build_does(subject: Subject, harness: Harness) -> Figures:
     recipe = harness.recipe(subject)
-    variant, equality, error = check_backend(harness.backend, recipe, harness.threads, no_progress)
+    tuning, equality, error = check_backend(harness.backend, recipe, harness.threads, no_progress)
     assert equality.promise == "token-equal" or harness.name == "tensorrt", equality
     return {
-        "variant": variant,
+        "tuning": tuning,
         "equality": msgspec.to_builtins(equality),
         "reference_error": error,
         "baseline_error": compare_with_baseline(
@@ -121,12 +121,10 @@ def _check_as_a_build_does(subject: Subject, harness: Harness) -> Figures:
 
 
 def _compare_bits(subject: Subject, harness: Harness) -> Figures:
-    backend, recipe, found = harness.backend, harness.recipe(subject), {}
-    for variant in backend.VARIANTS:
-        with open_rig(backend, recipe, CHECK_TOKENS, harness.threads, variant) as rig:
-            found[variant] = check_equality(rig, no_progress)
-    assert found[backend.VARIANTS[-1]].promise == "token-equal", found
-    return {variant: msgspec.to_builtins(equality) for variant, equality in found.items()}
+    with open_rig(harness.backend, harness.recipe(subject), CHECK_TOKENS, harness.threads) as rig:
+        equality = check_equality(rig, no_progress)
+    assert equality.promise == "token-equal", equality
+    return msgspec.structs.asdict(equality)
 
 
 def _time(subject: Subject, harness: Harness) -> Figures:

@@ -5,7 +5,7 @@ from importlib import metadata
 
 import msgspec
 
-from graphs.backends import Progress, Recipe
+from graphs.backends import Progress, Recipe, Tuning
 from graphs.backends.cuda import driver
 from graphs.backends.cuda.compiler import compile_all
 from graphs.backends.cuda.device import CudaDevice
@@ -67,5 +67,9 @@ def derive(recipe: Recipe, progress: Progress) -> None:
     (recipe.folder / KERNELS_FILE).write_bytes(msgspec.json.format(msgspec.json.encode(compiled)))
 
 
-def load(recipe: Recipe, pages: int, threads: int, variant: str) -> CudaDevice:
-    return CudaDevice(recipe, pages, variant)
+def tune(recipe: Recipe, progress: Progress) -> Tuning:
+    return {"prefill": "wide"}
+
+
+def load(recipe: Recipe, pages: int, threads: int, tuning: Tuning) -> CudaDevice:
+    return CudaDevice(recipe, pages, tuning.get("prefill", "narrow"))

@@ -1,6 +1,6 @@
 """The TensorRT back end: an engine per program, captured into the same one-launch CUDA graph."""
 
-from graphs.backends import Progress, Recipe, cuda
+from graphs.backends import Progress, Recipe, Tuning, cuda, no_tuning
 from graphs.backends.tensorrt import products
 from graphs.backends.tensorrt.device import TensorRtDevice
 from graphs.spec import Format
@@ -8,12 +8,12 @@ from graphs.spec import Format
 FORMATS: tuple[Format, ...] = ("bf16", "fp16", "fp32")
 DRAFT_FORMAT: Format | None = None
 CHUNK_SIZES = cuda.CHUNK_SIZES
-VARIANTS = ("narrow",)  # the plugins' launches are the same in both of the cuda back end's
 TOLERANCE = cuda.TOLERANCE
 BASELINE: str | None = "cuda"
 
 machine = cuda.machine
 free_memory = cuda.free_memory
+tune = no_tuning  # TensorRT does its own
 
 
 def target(arch: str | None) -> str:
@@ -35,5 +35,5 @@ def derive(recipe: Recipe, progress: Progress) -> None:
     build_engines(recipe, progress)
 
 
-def load(recipe: Recipe, pages: int, threads: int, variant: str) -> TensorRtDevice:
-    return TensorRtDevice(recipe, pages, variant)
+def load(recipe: Recipe, pages: int, threads: int, tuning: Tuning) -> TensorRtDevice:
+    return TensorRtDevice(recipe, pages, "narrow")
