@@ -4,7 +4,9 @@ from collections import defaultdict
 from importlib import metadata
 from pathlib import Path
 
+import ml_dtypes
 import msgspec
+import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
@@ -19,6 +21,7 @@ from graphs.weights import WeightSource, stored_weights, weight_bytes
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 ENTRIES = {MANIFEST, "source", "derived", "measured"}
+_STORED_TYPES = {"BF16": ml_dtypes.bfloat16, "F16": "<f2", "F32": "<f4", "I8": "i1", "U8": "u1"}
 _REMEDY = "copy the bundle again, or run `engine build`"
 
 
@@ -61,7 +64,9 @@ def _shard(weight: str) -> str:
 
 
 def is_bundle(path: Path) -> bool:
-    return (path / MANIFEST).is_file() or (path / "source" / TOKENIZER).is_file()
+    """A model's folder may have a manifest of its own."""
+    has_manifest = (path / MANIFEST).is_file() and not (path / "config.json").is_file()
+    return has_manifest or (path / "source" / TOKENIZER).is_file()
 
 
 class Bundle:
@@ -84,11 +89,23 @@ class Bundle:
     def weight(self, name: str) -> Stored:
         path, scales = self.source_folder / _shard(name), f"{name}.scales"
         try:
-            with safe_open(path, "np") as file:
-                scaled = scales in file.keys()  # noqa: SIM118
-                return Stored(file.get_tensor(name), file.get_tensor(scales) if scaled else None)
+            tensors = _map_tensors(path)
         except SafetensorError as error:
             raise UserError(f"{path} is damaged ({error}); {_REMEDY}") from error
+        return Stored(tensors[name], tensors.get(scales))
+
+
+def _map_tensors(path: Path) -> dict[str, np.ndarray]:
+    """Views of a shard. The library would copy them, on one thread, which slows a GPU's start."""
+    with safe_open(path, "np"):  # it checks the header against the file
+        contents = np.asarray(np.memmap(path, np.uint8, "c"))
+    body = 8 + int(contents[:8].view("<u8")[0])
+    return {
+        name: contents[body:][slice(*entry["data_offsets"])]
+        .view(_STORED_TYPES[entry["dtype"]])
+        .reshape(entry["shape"])
+        for name, entry in msgspec.json.decode(contents[8:body].tobytes()).items()
+    }
 
 
 def write_weights(folder: Path, spec: Spec, weights: WeightSource, progress: Progress) -> None:

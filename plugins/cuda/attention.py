@@ -11,6 +11,7 @@ import triton.language as tl
 
 from plugins import records
 from plugins.cuda.arrival import arrives_last
+from plugins.cuda.overlap import prefetch, release, wait
 from plugins.cuda.words import ROW
 
 # Stands in for minus infinity as a running maximum, so that no difference is ever a NaN.
@@ -61,6 +62,25 @@ def _attend_split(
 
 
 @triton.jit
+def _prefetch_split(
+    pages: tl.tensor,
+    cached: tl.tensor,
+    in_page: tl.tensor,
+    PAGE_STRIDE: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr,
+) -> None:
+    """The keys and values in the pages of this program's first split."""
+    PAGES: tl.constexpr = records.SPLIT // records.PAGE
+    thread = tl.arange(0, 256)  # one request each; a smaller tensor would be asked for many times
+    number = tl.program_id(2) * PAGES + thread // 16
+    wanted = (thread % 8 == 0) & (number * records.PAGE < cached)
+    page = tl.load(pages + number, wanted, 0).to(tl.int64)
+    starts = in_page + page * PAGE_STRIDE + thread // 8 % 2 * (KV_HEADS * HEAD_STRIDE)
+    prefetch(starts, tl.where(wanted, 2 * HEAD_STRIDE, 0))
+
+
+@triton.jit
 def _merge(
     top: tl.tensor,
     total: tl.tensor,
@@ -97,30 +117,41 @@ def attention(
     SPLITS: tl.constexpr,
     QUERIES: tl.constexpr,
     BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """Grid: lanes times query tiles, KV heads, programs that share the splits."""
+    # Little is read here, so the product that comes next may fetch its weights from the start.
+    release(OVERLAP)
     GROUP: tl.constexpr = HEADS // KV_HEADS
     tiles, kv_head = tl.cdiv(width * GROUP, QUERIES), tl.program_id(1)
     index = tl.program_id(0) % tiles * QUERIES + tl.arange(0, QUERIES)
     row = tl.program_id(0) // tiles * width + index // GROUP
     record, inside = rows + row * ROW.words, index < width * GROUP
-    slot = tl.load(record + ROW.slot, inside, -1)
+    slot = tl.load(record + ROW.slot, inside, -1, cache_modifier=".cg")
+    position = tl.load(record + ROW.position, inside, 0, cache_modifier=".cg")
+    cached = tl.load(record + ROW.cached, inside, 0, cache_modifier=".cg")
+    first = tl.load(record + ROW.branch, inside, 0, cache_modifier=".cg")
     live = slot >= 0
-    position = tl.where(live, tl.load(record + ROW.position, inside, 0), -1)
+    position = tl.where(live, position, -1)
     last = tl.max(position, 0)
     used = (last + records.SPLIT) // records.SPLIT
     if tl.program_id(2) >= used:
+        if tl.program_id(2) == 0:
+            wait(OVERLAP)  # or, if all is padding, this launch could end before the last
         return
 
     # These are the same for every live row of a lane.
-    cached = tl.max(tl.where(live, tl.load(record + ROW.cached, inside, 0), 0), 0)
-    first = tl.max(tl.where(live, tl.load(record + ROW.branch, inside, 0), 0), 0)
+    cached, first = tl.max(tl.where(live, cached, 0), 0), tl.max(tl.where(live, first, 0), 0)
     pages = page_table + tl.max(slot, 0) * TABLE_WIDTH
     HEAD_STRIDE: tl.constexpr = records.PAGE * DIM
     in_page = pool + (layer * 2 * KV_HEADS + kv_head) * HEAD_STRIDE
     in_branch = (
         branch + ((layer_row + first - cached).to(tl.int64) * (2 * KV_HEADS) + kv_head) * DIM
     )
+    PAGE_STRIDE: tl.constexpr = LAYERS * 2 * KV_HEADS * HEAD_STRIDE
+    if OVERLAP:
+        _prefetch_split(pages, cached, in_page, PAGE_STRIDE, KV_HEADS, HEAD_STRIDE)
+    wait(OVERLAP)
 
     dim = tl.arange(0, PADDED_DIM)[None, :]
     at = (row * HEADS + kv_head * GROUP + index % GROUP)[:, None] * DIM + dim
@@ -145,7 +176,7 @@ def attention(
             pages,
             in_page,
             in_branch,
-            LAYERS * 2 * KV_HEADS * HEAD_STRIDE,
+            PAGE_STRIDE,
             KV_HEADS,
             DIM,
             BLOCK,
@@ -160,7 +191,8 @@ def attention(
     finishes = sharers == 1
     if sharers > 1:
         finishes = arrives_last(arrivals + shared, sharers)
-        for split in range(tl.where(finishes, used, 0)):
+        # Unrolled, so that several parts are on their way at once.
+        for split in tl.range(tl.where(finishes, used, 0), num_stages=1, loop_unroll_factor=4):
             part = parts + split * PART
             top, total, sums = _merge(
                 top,

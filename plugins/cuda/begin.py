@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from plugins import records
+from plugins.cuda.overlap import follow
 from plugins.cuda.words import LANE, PLAN, REQUEST, ROW, STATUS, load_float, store_row
 
 
@@ -15,8 +16,10 @@ def begin(
     rows: tl.tensor,
     draft_rows: tl.tensor,
     k: tl.tensor,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """Grid: lanes."""
+    follow(OVERLAP)
     lane = tl.program_id(0)
     plan += lane * PLAN.words
     slot = tl.load(plan + PLAN.slot)

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from plugins import records
+from plugins.cuda.overlap import follow
 from plugins.cuda.words import MOVE
 
 
@@ -18,8 +19,10 @@ def commit(
     DIM: tl.constexpr,
     TABLE_WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """Grid: rows of a move, layers, lanes."""
+    follow(OVERLAP)
     index, layer = tl.program_id(0), tl.program_id(1).to(tl.int64)
     move = moves + tl.program_id(2) * MOVE.words
     if index >= tl.load(move + MOVE.count):

@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from plugins.cuda.levels import BLOCK, group_levels, group_scales, group_size
+from plugins.cuda.overlap import follow
 from plugins.cuda.words import ROW
 
 
@@ -10,6 +12,7 @@ from plugins.cuda.words import ROW
 def embed(
     rows: tl.tensor,
     table: tl.tensor,
+    scales: tl.tensor,
     out: tl.tensor,
     next_gain: tl.tensor,
     next_x: tl.tensor,
@@ -17,8 +20,10 @@ def embed(
     HIDDEN: tl.constexpr,
     TILE: tl.constexpr,
     SQUARES: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """Grid: rows."""
+    follow(OVERLAP)
     row = tl.program_id(0)
     if tl.load(rows + row * ROW.words + ROW.slot) < 0:
         return
@@ -26,7 +31,15 @@ def embed(
     tile = tl.arange(0, SQUARES)
     column = tile[:, None] * TILE + tl.arange(0, TILE)[None, :]
     inside = column < HIDDEN
-    x = tl.load(table + token * HIDDEN + column, inside, 0.0).to(tl.float32)
+    if scales is None:
+        x = tl.load(table + token * HIDDEN + column, inside, 0.0).to(tl.float32)
+    else:
+        GROUP: tl.constexpr = group_size(table)
+        held = tl.where(inside, column, 0)
+        block = token // TILE * tl.cdiv(HIDDEN, BLOCK) + held // BLOCK
+        group, lane = held % BLOCK // GROUP, token % TILE
+        x = group_levels(table, block, group, lane, held % GROUP, TILE).to(tl.float32)
+        x = tl.where(inside, x * group_scales(scales, block, group, lane, GROUP, TILE), 0.0)
     tl.store(out + row * HIDDEN + column, x, inside)
     gained = x * tl.load(next_gain + column, inside, 0.0)
     tl.store(next_x + row * HIDDEN + column, gained.to(next_x.dtype.element_ty), inside)

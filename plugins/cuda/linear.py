@@ -1,57 +1,64 @@
 """A tensor-core matrix product for few rows, with the norm and the ending fused in.
 
-The weights are the tall operand and the rows the short one, since tensor cores take 64 by 16 but
-not 16 by 64. A matrix with too few tiles to fill the GPU is split along its inputs, at points that
-depend on its shape alone, and the last program to finish a tile adds the splits in order.
+A matrix with too few tiles to fill the GPU is split along its inputs, at points that depend on its
+shape alone, and the last program to finish a tile adds the splits in order.
 """
 
 import triton
 import triton.language as tl
 
 from plugins.cuda.arrival import arrives_last
-from plugins.cuda.norm import inverse_rms, ordered_sum
+from plugins.cuda.levels import BLOCK, group_size
+from plugins.cuda.norm import inverse_rms, load_squares, ordered_sum
+from plugins.cuda.overlap import follow, prefetch
+from plugins.cuda.product import multiply_floats, multiply_levels
 from plugins.cuda.words import ENDING, ROW
 
 
 @triton.jit
-def _multiply(
-    weights: tl.tensor,
-    weight_mask: tl.tensor,
-    inputs: tl.tensor,
-    input_mask: tl.tensor,
+def _prefetch_weights(
+    weight: tl.tensor,
+    scales: tl.tensor,
+    weight_row: tl.tensor,
+    exists: tl.tensor,
+    ahead: tl.tensor,
     INPUTS: tl.constexpr,
     SPAN: tl.constexpr,
-    STEP: tl.constexpr,
-    PRECISION: tl.constexpr,
-) -> tl.tensor:
-    """This program's split of the product, as [rows, outputs]."""
-    index = tl.program_id(2) * SPAN + tl.arange(0, STEP)
-    total = tl.zeros((weights.shape[0], inputs.shape[0]), tl.float32)
-    for _ in range(SPAN // STEP):
-        w_mask, x_mask = weight_mask[:, None], input_mask[None, :]
-        if INPUTS % SPAN != 0:
-            w_mask, x_mask = w_mask & (index < INPUTS)[None, :], x_mask & (index < INPUTS)[:, None]
-        w = tl.load(weights[:, None] + index[None, :], w_mask, 0.0)
-        x = tl.load(inputs[None, :] + index[:, None], x_mask, 0.0)
-        total = tl.dot(w.to(x.dtype), x, total, input_precision=PRECISION)
-        index += STEP
-    return tl.trans(total)
+    TILE: tl.constexpr,
+) -> None:
+    """The first `ahead` inputs of this program's weights."""
+    first = tl.program_id(2) * SPAN
+    inputs = tl.where(tl.program_id(0) == 0, tl.minimum(tl.minimum(ahead, SPAN), INPUTS - first), 0)
+    BYTES: tl.constexpr = weight.dtype.element_ty.primitive_bitwidth // 8
+    thread = tl.arange(0, 2 * TILE)  # one request each; a smaller tensor would be asked for twice
+    if scales is not None:
+        PER_BLOCK: tl.constexpr = TILE * (BLOCK if group_size(weight) == 64 else BLOCK // 4)
+        block = (tl.program_id(1) * tl.cdiv(INPUTS, BLOCK) + first // BLOCK + thread).to(tl.int64)
+        prefetch(
+            weight + block * PER_BLOCK, tl.where(thread * BLOCK < inputs, PER_BLOCK * BYTES, 0)
+        )
+    elif INPUTS % 16 == 0:
+        half = tl.arange(0, 2)[None, :] * (inputs // 2)
+        starts = weight + weight_row.to(tl.int64)[:, None] * INPUTS + first + half
+        prefetch(starts, tl.where(exists[:, None], inputs // 2 * BYTES, 0))
 
 
 @triton.jit
 def linear(
     rows: tl.tensor,
     x: tl.tensor,
-    weight: tl.tensor,
+    weight: tl.tensor,  # None if cuBLAS has already left the product in `partials`
+    scales: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
     squares: tl.tensor,  # read if there is an EPS, written by the ADD ending
     next_gain: tl.tensor,
     next_x: tl.tensor,
-    partials: tl.tensor,  # [tiles, SPLITS, ROWS, TILE]
+    partials: tl.tensor,  # [rows, tiles, SPLITS, TILE]
     arrivals: tl.tensor,
     count: tl.tensor,
     every: tl.tensor,
+    ahead: tl.tensor,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,  # the width of `out`
     END: tl.constexpr,
@@ -62,7 +69,9 @@ def linear(
     ROWS: tl.constexpr,
     TILE: tl.constexpr,
     STEP: tl.constexpr,
+    STAGES: tl.constexpr,
     PRECISION: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """Grid: row tiles, output tiles, splits. Programs that share weights start together."""
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
@@ -75,27 +84,47 @@ def linear(
     else:
         output = tile * TILE + lane
         weight_row = output
-    exists = output < OUTPUTS
+    exists, at = output < OUTPUTS, row[:, None] * OUTPUTS + output[None, :]
+    if OVERLAP and weight is not None:
+        _prefetch_weights(weight, scales, weight_row, exists, ahead, INPUTS, SPAN, TILE)
+    follow(OVERLAP)
 
-    # Padding is multiplied too, so that the first loads wait for nothing. Rows never mix.
-    weights = weight + weight_row.to(tl.int64) * INPUTS
-    y = _multiply(weights, exists, x + source * INPUTS, counted, INPUTS, SPAN, STEP, PRECISION)
-    live = tl.load(rows + source * ROW.words + ROW.slot, counted, -1) >= 0
+    # What the ending needs is asked for now, if registers allow, and arrives during the product.
+    # So that no load waits for another, padding is multiplied too. Rows never mix.
+    EARLY: tl.constexpr = ROWS == 16
+    slot = tl.load(rows + source * ROW.words + ROW.slot, counted, -1)
+    if EARLY and EPS is not None:
+        sums = load_squares(squares, source, counted, INPUTS, TILE, SQUARES)
+    if ENDING.add == END:
+        if EARLY:
+            residual = tl.load(out + at, counted[:, None] & exists[None, :], 0.0)
+        gain = tl.load(next_gain + output, exists, 0.0)
+
+    inputs = x + source * INPUTS
+    if weight is None:
+        product = partials + row[:, None] * (OUTPUTS * (2 if ENDING.swiglu == END else 1))
+        y = tl.load(product + weight_row[None, :], counted[:, None] & exists[None, :], 0.0)
+    elif scales is None:
+        weights = weight + weight_row.to(tl.int64) * INPUTS
+        y = multiply_floats(weights, exists, inputs, counted, INPUTS, SPAN, STEP, PRECISION)
+    else:
+        y = multiply_levels(weight, scales, inputs, counted, INPUTS, SPAN, TILE, STEP, STAGES)
+    live = slot >= 0
 
     if SPLITS > 1:
-        shared = tl.program_id(0) * tl.num_programs(1) + tile
-        parts = (
-            partials + (shared * SPLITS * ROWS + tl.arange(0, ROWS)[:, None]) * TILE + lane[None, :]
-        )
-        tl.store(parts + tl.program_id(2) * (ROWS * TILE), y, live[:, None])
-        if not arrives_last(arrivals + shared, SPLITS):
+        first = (row[:, None] * tl.num_programs(1) + tile) * (SPLITS * TILE)
+        parts = partials + first + lane[None, :]
+        tl.store(parts + tl.program_id(2) * TILE, y, live[:, None])
+        if not arrives_last(arrivals + tl.program_id(0) * tl.num_programs(1) + tile, SPLITS):
             return
         y = tl.load(parts, live[:, None], 0.0, cache_modifier=".cg")
         for split in tl.static_range(1, SPLITS):
-            y += tl.load(parts + split * (ROWS * TILE), live[:, None], 0.0, cache_modifier=".cg")
+            y += tl.load(parts + split * TILE, live[:, None], 0.0, cache_modifier=".cg")
 
     if EPS is not None:
-        y *= inverse_rms(squares, source, live, INPUTS, EPS, TILE, SQUARES)[:, None]
+        if not EARLY:
+            sums = load_squares(squares, source, counted, INPUTS, TILE, SQUARES)
+        y *= inverse_rms(sums, INPUTS, EPS)[:, None]
     if bias is not None:
         y += tl.load(bias + weight_row, exists, 0.0)[None, :]
 
@@ -105,11 +134,10 @@ def linear(
         gated = (gate / (1 + tl.exp(-gate)) * up).to(out.dtype.element_ty)
         tl.store(out + row[:, None] * OUTPUTS + column, gated, live[:, None] & (column < OUTPUTS))
     else:
-        at, mask = row[:, None] * OUTPUTS + output[None, :], live[:, None] & exists[None, :]
+        mask = live[:, None] & exists[None, :]
         if ENDING.add == END:
-            y += tl.load(out + at, mask, 0.0)
-            gained = y * tl.load(next_gain + output, exists, 0.0)[None, :]
-            tl.store(next_x + at, gained.to(next_x.dtype.element_ty), mask)
+            y += residual if EARLY else tl.load(out + at, mask, 0.0)
+            tl.store(next_x + at, (y * gain[None, :]).to(next_x.dtype.element_ty), mask)
             tl.store(squares + row * SQUARES + tile, ordered_sum(y * y, TILE), live)
             # A small tile may be held by several warps at once; all must have read it by now.
             tl.debug_barrier()

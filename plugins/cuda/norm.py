@@ -24,18 +24,20 @@ def ordered_sum(x: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def inverse_rms(
+def load_squares(
     squares: tl.tensor,
     row: tl.tensor,
     mask: tl.tensor,
     HIDDEN: tl.constexpr,
-    EPS: tl.constexpr,
     TILE: tl.constexpr,
     SQUARES: tl.constexpr,
 ) -> tl.tensor:
     """`squares` is [rows, SQUARES]: a power of two that holds the HIDDEN / TILE sums."""
     tile = tl.arange(0, SQUARES)[None, :]
-    parts = tl.load(
-        squares + row[:, None] * SQUARES + tile, mask[:, None] & (tile * TILE < HIDDEN), 0.0
-    )
-    return tl.rsqrt(ordered_sum(parts, SQUARES) / HIDDEN + EPS)
+    inside = mask[:, None] & (tile * TILE < HIDDEN)
+    return tl.load(squares + row[:, None] * SQUARES + tile, inside, 0.0)
+
+
+@triton.jit
+def inverse_rms(sums: tl.tensor, HIDDEN: tl.constexpr, EPS: tl.constexpr) -> tl.tensor:
+    return tl.rsqrt(ordered_sum(sums, sums.shape[1]) / HIDDEN + EPS)

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from plugins.cuda.overlap import follow
 from plugins.cuda.words import ROW
 
 
@@ -35,8 +36,10 @@ def rope(
     EPS: tl.constexpr,
     PADDED_DIM: tl.constexpr,
     BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """Grid: rows, blocks of heads. Query, key and value heads are counted as one run."""
+    follow(OVERLAP)
     row = tl.program_id(0)
     record = rows + row * ROW.words
     if tl.load(record + ROW.slot) < 0:

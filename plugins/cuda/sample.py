@@ -10,6 +10,7 @@ import triton.language as tl
 from plugins.cuda.arrival import arrives_last
 from plugins.cuda.cut import find_cut
 from plugins.cuda.noise import log_probability, uniform
+from plugins.cuda.overlap import follow
 from plugins.cuda.words import DRAW, LANE, PURPOSE, REQUEST, ROW, load_float, store_float, store_row
 
 # `summaries` is [rows of logits, these six, SLOTS]: what each block found. SLOTS is the number of
@@ -84,8 +85,10 @@ def score(
     BLOCK: tl.constexpr,
     SLOTS: tl.constexpr,
     GROUPS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """Grid: rows of logits, blocks. Applies bias, penalties, temperature and masks."""
+    follow(OVERLAP)
     lane, place, row, live = _locate(lanes, k, step, DRAFT)
     if not live:
         return
@@ -149,8 +152,10 @@ def summarise(
     SLOTS: tl.constexpr,
     GROUPS: tl.constexpr,
     TILE: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """Grid: rows of logits. Writes each row's draw, with the top token as its token."""
+    follow(OVERLAP)
     lane, _, row, live = _locate(lanes, k, step, DRAFT)
     if not live:
         return
@@ -210,8 +215,10 @@ def draw(
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
     SLOTS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """Grid: rows of logits, blocks. Replaces the top token by the Gumbel argmax, if sampling."""
+    follow(OVERLAP)
     lane, place, row, live = _locate(lanes, k, step, DRAFT)
     source, block, slot = tl.program_id(0), tl.program_id(1), tl.load(lane + LANE.slot)
     request, own = requests + tl.maximum(slot, 0) * REQUEST.words, draws + row * DRAW.words

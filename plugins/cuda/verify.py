@@ -5,6 +5,7 @@ import triton.language as tl
 
 from plugins import records
 from plugins.cuda.noise import log_probability, uniform
+from plugins.cuda.overlap import follow
 from plugins.cuda.sample import FINDINGS, RAW_TOP, first_best
 from plugins.cuda.words import (
     DRAW,
@@ -51,8 +52,10 @@ def verify(
     results: tl.tensor,
     k: tl.tensor,
     VOCAB: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """Grid: lanes. Every place is judged at once, and the first that ends the run is found."""
+    follow(OVERLAP)
     index = tl.program_id(0)
     lane, result = lanes + index * LANE.words, results + index * RESULT.words
     slot = tl.load(lane + LANE.slot)
@@ -141,8 +144,10 @@ def report(
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
     SLOTS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """Grid: the target's rows. Each alternative costs one block: the one with the best left."""
+    follow(OVERLAP)
     row = tl.program_id(0)
     result, place = results + row // (k + 1) * RESULT.words, row % (k + 1)
     slot = tl.load(result + RESULT.slot)

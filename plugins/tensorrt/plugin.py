@@ -9,8 +9,8 @@ import numpy as np
 
 from plugins.tensorrt.call import FIELD, NAMESPACE, PLUGINS, Call
 
-# Given a call's launches, the addresses of its activations, and a stream.
-Launcher = Callable[[msgspec.Raw, dict[str, int], int], None]
+# Given a call, the addresses of what it reads and then of what it writes, and a stream.
+Launcher = Callable[[Call, list[int], int], None]
 
 
 class Plugins:
@@ -90,9 +90,7 @@ def _plugin_class(trt: Any) -> Any:
         ) -> None:
             # A builder may run a plugin while it times layers, when there is no state to run on.
             if self._launcher is not None:
-                names = [one.buffer for one in (*self.call.reads, *self.call.writes)]
-                addresses = dict(zip(names, [*inputs[1:], *outputs[1:]], strict=True))
-                self._launcher(self.call.launches, addresses, stream)
+                self._launcher(self.call, [*inputs[1:], *outputs[1:]], stream)
 
     return Plugin
 

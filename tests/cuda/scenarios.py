@@ -1,27 +1,37 @@
 """Checks that must run inside a process that has the stand-in driver. Run one by its name."""
 
+import os
 import sys
 from functools import partial
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from graphs.backends.cuda import driver, tiling, transfers
+from graphs.backends import no_progress
+from graphs.backends.cuda import cublas, driver, tiling, transfers, tuner
+from graphs.backends.cuda.launches import LAUNCHES_FILE, Choice, Launches
+from graphs.backends.cuda.lowering import lower
 from graphs.backends.cuda.memory import Memory
 from graphs.buffers import declare
 from graphs.errors import UserError
+from graphs.prepared import open_rig
+from graphs.programs import all_programs
 from graphs.rig import Lane
 from graphs.selfcheck import first_logits, relative_error
 from graphs.spec import Bucket
 from tests.standin import driver as standin
 from tests.standin import memory
+from tests.standin.cublas import Library
 from tools.selftest.harness import Harness, Subject
 from tools.selftest.models import TINY, make_spec, random_weights
 
 SCENARIOS = {}
 ONE_LAYER = replace(TINY, layers=1)
+SPLIT_AND_TIED = replace(ONE_LAYER, intermediate=1030, tied=True)
+ROUND_SIZED = replace(ONE_LAYER, hidden=64, intermediate=64, heads=2, kv_heads=1, head_dim=16)
 
 
 def scenario(function):
@@ -29,10 +39,8 @@ def scenario(function):
     return function
 
 
-def subject(name="small", format="bf16"):
-    return Subject(
-        name, make_spec(ONE_LAYER, None, format, (1,), (0, 3), (8,), 800), random_weights
-    )
+def subject(name="small", format="bf16", shape=ONE_LAYER):
+    return Subject(name, make_spec(shape, None, format, (1,), (0, 3), (8,), 800), random_weights)
 
 
 @scenario
@@ -85,10 +93,64 @@ def splits_give_the_same_bits_however_programs_share_them(harness):
 
 
 @scenario
-def fp16_and_fp32_weights_agree_with_the_reference(harness):
-    for format in ("fp16", "fp32"):
-        with harness.with_oracle(subject(format, format)) as (rig, oracle):
-            assert relative_error(first_logits(rig)[0], first_logits(oracle)[0]) < 0.002
+def every_weight_format_agrees_with_the_reference(harness):
+    for format, bound in {"fp16": 0.002, "fp32": 0.002, "int8": 0.02, "int4": 0.02}.items():
+        with harness.with_oracle(subject(format, format, SPLIT_AND_TIED)) as (rig, oracle):
+            assert relative_error(first_logits(rig)[0], first_logits(oracle)[0]) < bound
+
+
+@scenario
+def overlapped_launches_keep_the_rules_and_the_bits(harness):
+    os.environ["STANDIN_SM"] = "90"
+    for format in ("bf16", "int4"):
+        spec = make_spec(ROUND_SIZED, ROUND_SIZED, format, (2,), (0, 1), (16,), 24)
+        recipe, found = harness.recipe(Subject(f"sm_90 {format}", spec, random_weights)), []
+        for tuning in ({}, {"overlap": "on"}):
+            with open_rig(harness.backend, recipe, 24, 1, tuning) as rig:
+                rig.start(0, np.arange(17, dtype=np.int32))
+                rig.round(Bucket(2, 1, True), [])
+                rig.round(Bucket(2, 1, True), [Lane(0)])
+                found.append(rig.logits(Bucket(2, 1, True))[0].tobytes())
+        assert found[0] == found[1]
+
+
+@scenario
+def the_tuner_takes_what_is_fastest_unless_it_changes_bits(harness):
+    """On a clock that runs as the test says, with one choice that computes something else."""
+    tiling.LEAST_TUNED, tuner.SAMPLES = 128 * 64, 1
+    spec = make_spec(ROUND_SIZED, None, "bf16", (1,), (0,), (2,), 4)
+    recipe = harness.recipe(Subject("tuned", spec, random_weights))
+    path = recipe.folder / LAUNCHES_FILE
+    launches = msgspec.json.decode(path.read_bytes(), type=Launches)
+    usual, slow, fast, *_ = choices = list(launches.sites["target.gate_up/16"].items())
+    assert len(choices) == 4 and len(launches.sites["target.output/16"]) == 1
+    launches.sites["target.gate_up/16"] = dict([usual, slow, fast])
+    launches.sites["target.gate_up/16"]["wrong"] = replace(usual[1], rows=-1)
+    for site in launches.sites.keys() - {"target.gate_up/16"}:
+        launches.sites[site] = dict([next(iter(launches.sites[site].items()))])
+    applied = Choice.applied_to
+    Choice.applied_to = lambda one, launch: (
+        replace(launch, arguments=launch.arguments | {"x": "target.attended"})
+        if one.rows == -1
+        else applied(one, launch)
+    )
+    path.write_bytes(msgspec.json.encode(launches))
+    clock = iter([0, 10, 0, 11, 0, 9, 0, 1]).__next__
+    assert tuner.tune(recipe, no_progress, clock) == {"target.gate_up/16": fast[0]}
+
+
+@scenario
+def cublas_is_offered_only_with_fast_numerics_and_agrees_with_the_reference(harness):
+    cublas.open_library = Library
+    spec = make_spec(SPLIT_AND_TIED, ONE_LAYER, "bf16", (1,), (0, 1), (8,), 16)
+    exact = lower(spec, all_programs(spec), "sm_89")[0].sites
+    assert not any("cublas" in choices for choices in exact.values())
+    model = Subject("fast", replace(spec, numerics="fast"), random_weights)
+    tuning = {site: "cublas" for site in exact if "/" in site}
+    with open_rig(harness.backend, harness.recipe(model), 16, 1, tuning) as rig:
+        ours = first_logits(rig)
+    with harness.with_oracle(model) as (_, oracle):
+        assert max(map(relative_error, ours, first_logits(oracle))) < 0.02
 
 
 @scenario

@@ -1,6 +1,9 @@
 """Every kernel compiles for real GPUs at a real model's shapes."""
 
+import re
+
 import pytest
+from msgspec.structs import replace
 
 from graphs.backends import no_progress
 from graphs.backends.cuda import tiling
@@ -18,14 +21,24 @@ SPEC = make_spec(LLAMA_8B, LLAMA_8B, "bf16", (1, 2, 4, 8), (0, 1, 2, 3, 5), (16,
 SHARED_KB = {"sm_80": 163, "sm_89": 99, "sm_90": 227, "sm_120": 99}
 
 
-@pytest.fixture(scope="module")
-def lowered():
-    return lower(SPEC, all_programs(SPEC), wide=True)
+def kernels_to_compile(arch):
+    """Every default, and each other choice and format for one matrix of each ending."""
+    launches, kernels = lower(SPEC, all_programs(SPEC), arch)
+    wanted = {launch.kernel for program in launches.programs.values() for launch in program}
+    for format, site in [("bf16", "gate_up|attention"), ("int8", "down/16"), ("int4", "down")]:
+        spec = replace(SPEC, target=replace(SPEC.target, format=format), numerics="fast")
+        others, more = lower(spec, all_programs(spec), arch)
+        kernels |= more
+        wanted.add(others.programs["round-b1-k0"][1].kernel)  # the embedding
+        for name, choices in others.sites.items():
+            if re.match(rf"target\.({site})", name):
+                wanted |= {choice.kernel for choice in choices.values()}
+    return {key: kernels[key] for key in wanted}
 
 
 @pytest.mark.parametrize("arch", SHARED_KB)
-def test_llama_8b_compiles_with_no_spills_and_the_abi_that_we_launch(arch, lowered, tmp_path):
-    compiled = compile_all(lowered[1], arch, tmp_path, no_progress)
+def test_llama_8b_compiles_with_no_spills_and_the_abi_that_we_launch(arch, tmp_path):
+    compiled = compile_all(kernels_to_compile(arch), arch, tmp_path, no_progress)
     assert len({one.kernel.function for one in compiled.values()}) == 11
     for key, one in compiled.items():
         assert one.spilled_bytes == 0, key
@@ -36,8 +49,8 @@ def test_llama_8b_compiles_with_no_spills_and_the_abi_that_we_launch(arch, lower
         assert (cubin.entry, cubin.block) == (one.entry, (one.threads, 1, 1))
 
 
-def test_a_matrix_has_one_cubin_for_all_buckets_and_a_layer_six_kernels(lowered):
-    launches, kernels = lowered
+def test_a_matrix_has_one_cubin_for_all_buckets_and_a_layer_six_kernels():
+    launches, _ = lower(SPEC, all_programs(SPEC), "sm_90")
     by_weight = {}
     for bucket in SPEC.buckets:
         for launch in launches.programs[bucket.name]:
@@ -47,12 +60,13 @@ def test_a_matrix_has_one_cubin_for_all_buckets_and_a_layer_six_kernels(lowered)
                 )
     assert len(by_weight) == 2 * (4 * 32 + 1)
     assert len(launches.programs["round-b1-k0"]) == 6 * 32 + 9
-    assert sum(kernel.function == "attention.attention" for kernel in kernels.values()) == 1
+    everything = [launch for program in launches.programs.values() for launch in program]
+    assert len({one.kernel for one in everything if one.site == "target.attention"}) == 1
 
 
 def test_converted_weights_never_feed_a_warpgroup_product(tmp_path):
     spec = make_spec(LLAMA_8B, None, "fp16")
-    kernels = lower(spec, all_programs(spec), wide=False)[1]
+    kernels = lower(spec, all_programs(spec), "sm_90")[1]
     products = {key: one for key, one in kernels.items() if one.function == "linear.linear"}
     assert products and not any(one.warpgroups for one in products.values())
     # The compiler refuses a kernel whose PTX has them all the same.

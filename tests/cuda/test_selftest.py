@@ -35,6 +35,6 @@ def test_the_report_says_what_ran_and_times_every_program(report):
     status, found = report
     assert (status, found["passed"], found["machine"]) == (0, True, "Stand-in (no GPU)")
     figures = {step["name"]: step.get("figures") for step in found["steps"]}
-    assert len(figures["timing/tiny"]["programs"]) == 5
-    assert 0 < figures["build-check/tiny"]["reference_error"] < 0.03
+    assert len(figures["timing/tiny"]["round_ms"]) == 5
+    assert 0 < figures["build/tiny"]["reference_error"] < 0.03
     assert "triton" in found["versions"]

@@ -6,6 +6,7 @@ pinned buffer that is rewritten too early sends the wrong ones.
 
 import ctypes
 import itertools
+import os
 import traceback
 from collections import Counter
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
@@ -15,7 +16,8 @@ from tests.standin import memory
 from tests.standin.cubin import Cubin, image_at
 
 INVALID_VALUE, INVALID_CONTEXT, CAPTURE_UNSUPPORTED = 1, 201, 900
-MOST_SHARED_BYTES = 99 << 10  # of sm_89, which this driver claims to be
+PROGRAMMATIC_SERIALIZATION = 6
+MOST_SHARED_BYTES = 99 << 10  # of sm_89, the least of any card that we support
 Handle, Out = c_void_p, POINTER(c_void_p)
 
 calls = Counter()
@@ -95,7 +97,8 @@ def cuDeviceGet(out, ordinal):
 
 @api(POINTER(c_int), c_int, c_int, context=False)
 def cuDeviceGetAttribute(out, attribute, device):
-    out[0] = {75: 8, 76: 9}[attribute]
+    major, minor = divmod(int(os.environ.get("STANDIN_SM", 89)), 10)
+    out[0] = {75: major, 76: minor}[attribute]
 
 
 @api(c_void_p, c_int, c_int, context=False)
@@ -224,13 +227,28 @@ def cuStreamBeginCapture(stream, mode):
     _state["capture"] = (_get(stream, Stream), Graph())
 
 
-@api(Handle, *[c_uint] * 7, Handle, Out, c_void_p, in_capture=True)
-def cuLaunchKernel(function, x, y, z, threads_x, threads_y, threads_z, shared, stream, at, extra):
+class Config(ctypes.Structure):
+    _fields_ = (
+        ("grid", c_uint * 3),
+        ("block", c_uint * 3),
+        ("shared", c_uint),
+        ("stream", Handle),
+        ("attributes", POINTER(c_int * 18)),  # an id, padding, and a union of 64 bytes
+        ("attribute_count", c_uint),
+    )
+
+
+@api(POINTER(Config), Handle, Out, c_void_p, in_capture=True)
+def cuLaunchKernelEx(config, function, at, extra):
+    config = config.contents
+    (x, y, z), shared, stream = config.grid, config.shared, config.stream
+    attributes = [config.attributes[i][0:3:2] for i in range(config.attribute_count)]
+    assert attributes in ([], [[PROGRAMMATIC_SERIALIZATION, 1]])
     assert _state["capture"], "a kernel was launched outside a graph"
     assert _state["capture"][0] is _get(stream, Stream) and extra is None
     function = _get(function, Function)
     assert 0 < x < 2**31 and 0 < y < 2**16 and 0 < z < 2**16, "the grid is out of range"
-    assert (threads_x, threads_y, threads_z) == function.cubin.block, "the block is not the cubin's"
+    assert tuple(config.block) == function.cubin.block, "the block is not the cubin's"
     assert function.source["shared_bytes"] <= shared <= function.shared_limit, "shared memory"
 
     # Read now, by the cubin's own sizes: a graph keeps values, not the places they came from.
@@ -246,7 +264,10 @@ def cuLaunchKernel(function, x, y, z, threads_x, threads_y, threads_z, shared, s
             assert value % 16 == 0 and memory.device.holds(value, value + 1), (
                 f"{name} is no address"
             )
-    enqueue(stream, partial(_interpret, kernel, (x, y, z), values[:passed]))
+    if attributes:
+        before = _state["capture"][1][-1:]
+        assert before and before[0].func is _interpret, "only a kernel can be overlapped"
+    enqueue(stream, partial(_interpret, kernel, (x, y, z), values[:passed], bool(attributes)))
 
 
 def capturing():

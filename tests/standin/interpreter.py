@@ -10,13 +10,16 @@ from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
 
 from tests.standin import memory
+from tests.standin.overlap import Overlap
 
-_TYPES = {"i32": tl.int32, "fp32": tl.float32, "fp16": tl.float16, "bf16": tl.bfloat16}
+_TYPES = {"i8": tl.int8, "i16": tl.int16, "i32": tl.int32}
+_TYPES |= {"fp32": tl.float32, "fp16": tl.float16, "bf16": tl.bfloat16}
+_overlap = Overlap()
 _backwards = itertools.cycle([False, True, True])
 _reversed = False
 
 
-def run(kernel, grid, values):
+def run(kernel, grid, values, overlaps):
     """Programs go forwards in some launches and backwards in others: a GPU promises no order."""
     global _reversed
     _reversed = next(_backwards)
@@ -27,8 +30,10 @@ def run(kernel, grid, values):
         name: _argument(kernel["types"][name], value)
         for name, value in zip(passed, values, strict=True)
     }
+    _overlap.start_launch(overlaps)
     with np.errstate(all="ignore"):
         function[grid](**arguments, **kernel["constants"])
+    _overlap.end_launch()
 
 
 def _argument(spelled, value):
@@ -66,7 +71,9 @@ _around("cast_impl")(_convert)
 
 @_around("binary_op")
 def _binary(original, builder, left, right, operation):
-    assert left.dtype.scalar != tl.bfloat16, "the interpreter would do this on the bits"
+    if left.dtype.scalar == tl.bfloat16:  # the interpreter would do this on the bits
+        result = TensorHandle(operation(_floats(left), _floats(right)), tl.float32)
+        return _convert(None, builder, result, tl.bfloat16)
     result = original(builder, left, right, operation)
     # It labels a comparison with its operands' type, and later broadcasts it as that type.
     return TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
@@ -83,23 +90,24 @@ def _check(pointers, mask):
     addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]
     size = pointers.get_element_ty().primitive_bitwidth // 8
     assert memory.device.holds(addresses, addresses + size), "a kernel went out of bounds"
+    return addresses
 
 
 @_around("create_masked_load")
 def _load(original, builder, pointers, mask, *rest):
-    _check(pointers, mask)
+    _overlap.load(_check(pointers, mask))
     return original(builder, pointers, mask, *rest)
 
 
 @_around("create_masked_store")
 def _store(original, builder, pointers, value, mask, *rest):
-    _check(pointers, mask)
+    _overlap.store(_check(pointers, mask))
     return original(builder, pointers, value, mask, *rest)
 
 
 @_around("create_atomic_rmw")
 def _atomic(original, builder, operation, pointers, value, mask, *rest):
-    _check(pointers, mask)
+    _overlap.store(_check(pointers, mask))
     return original(builder, operation, pointers, value, mask, *rest)
 
 
@@ -107,7 +115,24 @@ def _atomic(original, builder, operation, pointers, value, mask, *rest):
 def _order(original, builder, *index):
     if _reversed:
         index = [size - 1 - at for at, size in zip(index, builder.grid_dim, strict=True)]
+    _overlap.start_program()
     original(builder, *index)
+
+
+def _assembly(text, constraints, arguments, *rest):
+    if "griddepcontrol.wait" in text:
+        _overlap.wait()
+    elif "griddepcontrol.launch_dependents" in text:
+        _overlap.release()
+    else:
+        assert "prefetch" in text
+        starts, sizes = np.broadcast_arrays(*(one.handle.data for one in arguments))
+        starts, sizes = starts[sizes > 0], sizes[sizes > 0].astype(np.uint64)
+        assert not np.any((starts | sizes) % 16), "a bulk prefetch must be aligned"
+        assert memory.device.holds(starts, starts + sizes), "a prefetch went out of bounds"
+
+
+tl.inline_asm_elementwise = _assembly
 
 
 def _call_without_patching(function, *arguments, **named):

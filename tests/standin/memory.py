@@ -25,13 +25,21 @@ class Heap:
         del self.sizes[address]
         self._bounds = None
 
-    def holds(self, first, end):
-        """Whether each range of addresses lies within one allocation."""
+    def _around(self, addresses):
+        """The start and the end of the allocation at or before each address."""
         if self._bounds is None:
             starts = np.array([0, *sorted(self.sizes)], np.uint64)
             self._bounds = starts, np.array([a + self.sizes.get(a, 0) for a in starts.tolist()])
         starts, ends = self._bounds
-        return bool(np.all(end <= ends[np.searchsorted(starts, first, side="right") - 1]))
+        found = np.searchsorted(starts, addresses, side="right") - 1
+        return starts[found], ends[found]
+
+    def holds(self, first, end):
+        """Whether each range of addresses lies within one allocation."""
+        return bool(np.all(end <= self._around(first)[1]))
+
+    def allocations(self, addresses):
+        return set(np.unique(self._around(addresses)[0]).tolist())
 
     @property
     def used(self):

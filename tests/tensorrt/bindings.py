@@ -20,6 +20,14 @@ _BUILDER_SYMBOLS = [
     "getNvOnnxParserVersion",
     "initLibNvInferPlugins",
 ]
+_RTX_ONLY = {
+    "create_runtime_cache",
+    "set_runtime_cache",
+    "serialize",
+    "deserialize",
+    "dynamic_shapes_kernel_specialization_strategy",
+    "is_stream_capturable",
+}
 
 
 @functools.cache
@@ -49,6 +57,11 @@ def both_products():
     return tensorrt_rtx, tensorrt_bindings
 
 
+def having(name):
+    """The products that a name is used with."""
+    return both_products()[:1] if name in _RTX_ONLY else both_products()
+
+
 def overloads(method):
     """For each, the parameters after self as (type, has a default)."""
     found = re.findall(r"^(?:\d+\. )?\w+\(self: [\w.]+(.*)\) -> ", method.__doc__, re.MULTILINE)
@@ -68,7 +81,7 @@ def real_class(trt, kind):
 
 
 def check_call(kind, name, arguments):
-    for trt in both_products():
+    for trt in having(name):
         accepted = [
             parameters
             for parameters in overloads(getattr(real_class(trt, kind), name))

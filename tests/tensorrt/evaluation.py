@@ -29,7 +29,7 @@ class OnnxDevice(reference.ReferenceDevice):
 
     def replay(self, program):
         if program not in self._evaluators:
-            model = export(self._recipe.spec, self._recipe.programs[program])
+            model = export(self._recipe.spec, self._recipe.programs[program], "sm_89")
             self._evaluators[program] = ReferenceEvaluator(model, new_ops=[Gemm, *self._plugins()])
         evaluator = self._evaluators[program]
         inputs = {FIRST: np.zeros(1, np.int32)}

@@ -20,7 +20,7 @@ from graphs.backends.tensorrt.export import DOMAIN
 from graphs.quantize import FLOAT_TYPES
 from plugins.tensorrt.call import FIELD, NAMESPACE
 from tests.standin import driver, memory
-from tests.tensorrt.bindings import both_products, check_call, real_class
+from tests.tensorrt.bindings import check_call, having, real_class
 from tests.tensorrt.evaluation import Gemm
 
 
@@ -29,7 +29,7 @@ class Checked:
         kind, value = type(self).__name__, object.__getattribute__(self, name)
         if name.startswith("_"):
             return value
-        assert all(hasattr(real_class(product, kind), name) for product in both_products()), name
+        assert all(hasattr(real_class(product, kind), name) for product in having(name)), name
         return partial(_checked_call, kind, name, value) if callable(value) else value
 
 
@@ -93,11 +93,32 @@ class ICudaEngine(Checked):
     def get_tensor_name(self, index):
         return list(self._io)[index]
 
-    def create_execution_context(self, strategy):
-        assert all(
-            hasattr(p.ExecutionContextAllocationStrategy, strategy.name) for p in both_products()
-        )
+    def create_runtime_config(self):
+        return IRuntimeConfig()
+
+    def create_execution_context(self, config):
+        assert config._strategy.name == "USER_MANAGED" and config._cache
+        assert config.dynamic_shapes_kernel_specialization_strategy.name == "EAGER"
         return IExecutionContext(self)
+
+
+class IRuntimeConfig(Checked):
+    def set_execution_context_allocation_strategy(self, strategy):
+        self._strategy = strategy
+
+    def create_runtime_cache(self):
+        return IRuntimeCache()
+
+    def set_runtime_cache(self, cache):
+        self._cache = cache
+
+
+class IRuntimeCache(Checked):
+    def deserialize(self, blob):
+        assert blob == b"kernels"
+
+    def serialize(self):
+        return memoryview(b"kernels")
 
 
 class IExecutionContext(Checked):
@@ -116,6 +137,9 @@ class IExecutionContext(Checked):
         shape, dtype = self._engine._io[name]
         self._addresses[name] = address
         return memory.device.holds(address, address + math.prod(shape) * dtype.itemsize)
+
+    def is_stream_capturable(self, stream):
+        return self._warm
 
     def execute_async_v3(self, stream):
         assert self._warm or not driver.capturing(), "the first enqueue cannot be captured"

@@ -16,7 +16,7 @@ from tests.tensorrt.bindings import both_products, check_call, overloads
 from tests.tensorrt.runtime import revive
 from tools.selftest.suite import PAIR
 
-MODEL = export(PAIR.spec, all_programs(PAIR.spec)["draft-b4-k2"])
+MODEL = export(PAIR.spec, all_programs(PAIR.spec)["draft-b4-k2"], "sm_89")
 NODES = [node for node in MODEL.graph.node if node.domain == DOMAIN]
 
 

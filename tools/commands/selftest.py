@@ -13,6 +13,7 @@ from graphs.backends import NAMES, get_backend, has_nvidia_gpu
 from graphs.errors import UserError
 from graphs.storage import require_writable, write_record
 from tools.flags import threads_flag
+from tools.selftest.goals import goals
 from tools.selftest.report import FORMAT_VERSION, Report
 from tools.selftest.steps import all_steps, worker_command
 from tools.selftest.supervisor import run_steps
@@ -67,6 +68,7 @@ def selftest(
             if outcome.status == "failed":
                 click.echo(outcome.message, err=True)
             report.steps.append(outcome)
+            report.goals = list(goals(report.steps))
             report.seconds = round(time.monotonic() - started, 1)
             write_record(path, report)  # after every step, so that a killed run leaves its findings
     counts = {
@@ -74,6 +76,10 @@ def selftest(
     }
     report.passed = not counts["failed"]
     write_record(path, report)
+    for goal in report.goals:
+        verdict = f"{'meets' if goal.met else 'misses'} the goal of {goal.goal:g} for an H100"
+        rival = f" (transformers: {goal.transformers:.4g})" if goal.transformers else ""
+        click.echo(f"{goal.name}: {goal.measured:.4g}{rival}, which {verdict}")
     summary = ", ".join(f"{count} {status}" for status, count in counts.items())
     click.echo(f"{backend} on {report.machine}: {summary}. The report is in {path}.")
     return 0 if report.passed else 1

@@ -7,6 +7,18 @@ import msgspec
 FORMAT_VERSION = 1
 
 
+class Skipped(Exception):
+    pass
+
+
+class Goal(msgspec.Struct, omit_defaults=True):
+    name: str
+    measured: float
+    goal: float
+    met: bool
+    transformers: float | None = None
+
+
 class Outcome(msgspec.Struct, omit_defaults=True):
     name: str
     status: Literal["passed", "failed", "skipped"]
@@ -24,3 +36,4 @@ class Report(msgspec.Struct):
     passed: bool
     seconds: float
     steps: list[Outcome]
+    goals: list[Goal] = []

@@ -14,13 +14,16 @@ from msgspec.structs import replace
 from graphs import profiler
 from graphs.backends import no_progress
 from graphs.buffers import page_bytes, working_bytes
-from graphs.prepared import check_backend, compare_with_baseline, open_rig
-from graphs.selfcheck import CHECK_TOKENS, check_equality
+from graphs.prepared import open_rig
 from graphs.spec import Format, Model
 from graphs.weights import all_weights, streamed_bytes
 from tools.selftest import suite
+from tools.selftest.bundles import Stages, prepared
 from tools.selftest.harness import Harness, Subject
 from tools.selftest.models import LLAMA_1B, LLAMA_8B, TINY, make_spec, random_weights
+from tools.selftest.report import Skipped
+from tools.selftest.rival import time_transformers
+from tools.selftest.serving import time_serving
 
 Figures = dict[str, Any]
 Step = Callable[[Harness], Figures | None]
@@ -42,10 +45,6 @@ _NEED_EQUAL_BITS = [
 ]
 
 
-class Skipped(Exception):
-    pass
-
-
 def _subjects(tiny: bool) -> list[Subject]:
     if tiny:
         draft = replace(TINY, layers=1)
@@ -54,7 +53,7 @@ def _subjects(tiny: bool) -> list[Subject]:
     real = partial(
         make_spec,
         batches=(1, 2, 4, 8),
-        ks=(0, 1, 2, 3, 5),
+        ks=(0, 1, 3, 4),
         chunk_sizes=(16, 64, 256),
         max_context=8192,
     )
@@ -62,6 +61,16 @@ def _subjects(tiny: bool) -> list[Subject]:
         Subject("llama-3.2-1b", real(LLAMA_1B, None), random_weights),
         Subject("llama-3.1-8b", real(LLAMA_8B, LLAMA_1B), random_weights),
     ]
+
+
+def _variations(tiny: bool) -> list[Subject]:
+    """The smaller model again, with the options that change its kernels."""
+    spec = replace(_subjects(tiny)[0].spec, batches=(1,), draft=None)
+    spec = replace(spec, ks=(0, spec.ks[-1]), chunk_sizes=spec.chunk_sizes[-1:])
+    formats: tuple[Format, ...] = ("int4",) if tiny else ("int8", "int4")
+    specs = {f: replace(spec, target=replace(spec.target, format=f)) for f in formats}
+    others = {} if tiny else {"fast-numerics": replace(spec, numerics="fast")}
+    return [Subject(name, one, random_weights) for name, one in (specs | others).items()]
 
 
 def _slices(tiny: bool) -> list[Subject]:
@@ -77,26 +86,30 @@ def _slices(tiny: bool) -> list[Subject]:
 
 def all_steps(tiny: bool, tensorrt: bool = False) -> dict[str, Step]:
     """The most telling come first, in case time runs out."""
-    subjects = _subjects(tiny)
+    subjects, slices = _subjects(tiny), _slices(tiny)
     steps: dict[str, Step] = {f"suite/{check.__name__}": check for check in suite.CHECKS}
-    steps[f"build-check/{subjects[0].name}"] = partial(_check_as_a_build_does, subjects[0])
-    steps |= {f"timing/{subject.name}": partial(_time, subject) for subject in subjects}
-    steps |= {f"equal-bits/{subject.name}": partial(_compare_bits, subject) for subject in subjects}
-    slices = _slices(tiny)
+    for one in subjects:
+        steps[f"build/{one.name}"] = partial(_build, one)
+        steps[f"timing/{one.name}"] = partial(_time, one)
+        steps[f"serving/{one.name}"] = partial(time_serving, one, 1 if tiny else 3)
+    steps[f"memory/{subjects[0].name}"] = partial(_watch_memory, subjects[0])
+    for one in _variations(tiny):
+        steps[f"build/{one.name}"] = partial(_build, one)
+        steps[f"timing/{one.name}"] = partial(_time, one)
     for one in slices:
         agrees = suite.a_long_context_and_wide_matrices_agree_with_the_reference
         steps[f"reference/{one.name}"] = partial(agrees, subject=one)
     filters = suite.filters_keep_what_a_sort_would_keep
     steps[f"filters/{slices[0].name}"] = partial(filters, subject=slices[0])
-    steps[f"memory/{subjects[0].name}"] = partial(_watch_memory, subjects[0])
     steps["memory/compute-sanitizer"] = _sanitize
+    steps |= {f"transformers/{one.name}": partial(time_transformers, one) for one in subjects}
     if tensorrt:
         again: dict[str, Step] = {
             f"suite/{check.__name__}": check
             for check in suite.CHECKS
             if check not in _NEED_EQUAL_BITS
         }
-        again[f"build-check/{subjects[0].name}"] = partial(_check_as_a_build_does, subjects[0])
+        again[f"build/{subjects[0].name}"] = partial(_build, subjects[0])
         again[f"timing/{subjects[0].name}"] = partial(_time, subjects[0])
         steps |= {f"tensorrt/{name}": partial(_on_tensorrt, step) for name, step in again.items()}
     return steps
@@ -106,30 +119,21 @@ def _on_tensorrt(step: Step, harness: Harness) -> Figures | None:
     return step(Harness("tensorrt", harness.folder / "tensorrt", harness.threads))
 
 
-def _check_as_a_build_does(subject: Subject, harness: Harness) -> Figures:
-    recipe = harness.recipe(subject)
-    tuning, equality, error = check_backend(harness.backend, recipe, harness.threads, no_progress)
-    assert equality.promise == "token-equal" or harness.name == "tensorrt", equality
-    return {
-        "tuning": tuning,
-        "equality": msgspec.to_builtins(equality),
-        "reference_error": error,
-        "baseline_error": compare_with_baseline(
-            harness.backend, recipe, harness.threads, no_progress
-        ),
-    }
-
-
-def _compare_bits(subject: Subject, harness: Harness) -> Figures:
-    with open_rig(harness.backend, harness.recipe(subject), CHECK_TOKENS, harness.threads) as rig:
-        equality = check_equality(rig, no_progress)
-    assert equality.promise == "token-equal", equality
-    return msgspec.structs.asdict(equality)
+def _build(subject: Subject, harness: Harness) -> Figures:
+    """Tunes, compares with the reference, and compares the bits of every program."""
+    stages = Stages()
+    check = prepared(harness, subject, stages).check
+    exact = harness.name != "tensorrt" and subject.spec.numerics == "exact"
+    assert check.equality.promise == "token-equal" or not exact, check.equality
+    found = msgspec.to_builtins(check)
+    kept = ("tuning", "equality", "reference_error", "baseline_error")
+    return {name: found[name] for name in kept} | {"stage_seconds": stages.seconds}
 
 
 def _time(subject: Subject, harness: Harness) -> Figures:
-    spec, tokens = subject.spec, profiler.rig_tokens(subject.spec.chunk_sizes)
-    with open_rig(harness.backend, harness.recipe(subject), tokens, harness.threads) as rig:
+    ready, spec = prepared(harness, subject), subject.spec
+    tokens, tuning = profiler.rig_tokens(spec.chunk_sizes), ready.check.tuning
+    with open_rig(harness.backend, ready.recipe, tokens, harness.threads, tuning) as rig:
         timings = profiler.time_programs(rig, no_progress)
         bandwidth = rig.device.bandwidth()
     plain_seconds = timings[spec.bucket_for(1, 0).name].median_ms / 1000
@@ -139,7 +143,7 @@ def _time(subject: Subject, harness: Harness) -> Figures:
         "plain_tokens_per_s": 1 / plain_seconds,
         "plain_gb_per_s": streamed / 1e9,
         "bandwidth_gb_per_s": bandwidth / 1e9,
-        "programs": msgspec.to_builtins(timings),
+        "round_ms": {name: round(one.median_ms, 4) for name, one in timings.items()},
     }
 
 
@@ -147,7 +151,7 @@ def _watch_memory(subject: Subject, harness: Harness) -> Figures:
     """A device takes about what its buffers declare, and no more once it runs."""
     if harness.name != "cuda":
         raise Skipped("the host's free memory moves for many reasons")
-    spec, backend, recipe = subject.spec, harness.backend, harness.recipe(subject)
+    spec, backend, recipe = subject.spec, harness.backend, prepared(harness, subject).recipe
     before = backend.free_memory()
     with open_rig(backend, recipe, profiler.rig_tokens(spec.chunk_sizes), harness.threads) as rig:
         declared = sum(weight.nbytes for weight in all_weights(spec).values())

@@ -12,8 +12,8 @@ from pathlib import Path
 import msgspec
 
 from tools.selftest.harness import Harness
-from tools.selftest.report import Outcome
-from tools.selftest.steps import Skipped, all_steps
+from tools.selftest.report import Outcome, Skipped
+from tools.selftest.steps import all_steps
 
 
 def main() -> None:

@@ -6,25 +6,23 @@ from importlib import metadata
 import msgspec
 
 from graphs.backends import Progress, Recipe, Tuning
-from graphs.backends.cuda import driver
+from graphs.backends.cuda import driver, tuner
 from graphs.backends.cuda.compiler import compile_all
 from graphs.backends.cuda.device import CudaDevice
-from graphs.backends.cuda.launches import KERNELS_FILE, Kernel, launches_file
+from graphs.backends.cuda.launches import KERNELS_FILE, LAUNCHES_FILE
 from graphs.backends.cuda.lowering import lower
+from graphs.backends.cuda.packing import write_packed
 from graphs.errors import UserError
 from graphs.spec import Format
 
-FORMATS: tuple[Format, ...] = ("bf16", "fp16", "fp32")
+FORMATS: tuple[Format, ...] = ("bf16", "fp16", "fp32", "int8", "int4")
 DRAFT_FORMAT: Format | None = None
 CHUNK_SIZES = (16, 64, 256)
-# "wide" gives prefill taller tiles. Tensor cores may then round differently, which only the card
-# can tell, so both are compiled.
-VARIANTS = ("wide", "narrow")
-TOLERANCE: float | None = (
-    0.08  # bf16 activations cost about a hundredth; a fault costs tens of them
-)
+# bf16 activations cost about a hundredth; a fault costs tens of them.
+TOLERANCE: float | None = 0.08
 BASELINE: str | None = None
 
+tune = tuner.tune
 free_memory = driver.free_memory
 
 
@@ -58,18 +56,12 @@ def machine() -> str | None:
 
 
 def derive(recipe: Recipe, progress: Progress) -> None:
-    kernels: dict[str, Kernel] = {}
-    for variant in VARIANTS:
-        launches, used = lower(recipe.spec, recipe.programs, wide=variant == "wide")
-        (recipe.folder / launches_file(variant)).write_bytes(msgspec.json.encode(launches))
-        kernels |= used
+    launches, kernels = lower(recipe.spec, recipe.programs, recipe.target)
+    (recipe.folder / LAUNCHES_FILE).write_bytes(msgspec.json.encode(launches))
     compiled = compile_all(kernels, recipe.target, recipe.folder, progress)
     (recipe.folder / KERNELS_FILE).write_bytes(msgspec.json.format(msgspec.json.encode(compiled)))
-
-
-def tune(recipe: Recipe, progress: Progress) -> Tuning:
-    return {"prefill": "wide"}
+    write_packed(recipe, progress)
 
 
 def load(recipe: Recipe, pages: int, threads: int, tuning: Tuning) -> CudaDevice:
-    return CudaDevice(recipe, pages, tuning.get("prefill", "narrow"))
+    return CudaDevice(recipe, pages, tuning)

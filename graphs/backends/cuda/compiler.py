@@ -16,7 +16,7 @@ from graphs.backends import Progress
 from graphs.backends.cuda.launches import Compiled, Kernel
 from graphs.errors import UserError
 
-_MOST_PROCESSES = 8
+_MOST_PROCESSES = 16
 
 
 def compile_all(

@@ -1,9 +1,8 @@
 """A loaded CUDA back end: memory, one stream, and a captured graph for each program."""
 
 import contextlib
-import ctypes
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -11,33 +10,39 @@ import msgspec
 import numpy as np
 from cuda.bindings import driver as cu
 
-from graphs.backends import Recipe
+from graphs.backends import Recipe, Tuning
+from graphs.backends.cuda.cublas import Cublas
 from graphs.backends.cuda.driver import CudaError, call, use_gpu
-from graphs.backends.cuda.launches import KERNELS_FILE, Compiled, Launch, Launches, launches_file
+from graphs.backends.cuda.launcher import Launcher
+from graphs.backends.cuda.launches import LAUNCHES_FILE, OVERLAP, Launch, Launches
 from graphs.backends.cuda.memory import Memory
-from graphs.backends.cuda.transfers import Transfers
+from graphs.backends.cuda.packing import device_weights
+from graphs.backends.cuda.transfers import Transfers, upload_all
 from graphs.buffers import declare
-from graphs.weights import all_weights
 
-_DEFAULT_SHARED_BYTES = 48 << 10  # a kernel must ask for more
+Step = Callable[[], None]  # puts work on the stream
 
 
 class CudaDevice:
     queues = True
 
-    def __init__(self, recipe: Recipe, pages: int, variant: str) -> None:
+    def __init__(self, recipe: Recipe, pages: int, tuning: Tuning) -> None:
         use_gpu()
+        listing = (recipe.folder / LAUNCHES_FILE).read_bytes()
+        self.launches = msgspec.json.decode(listing, type=Launches)
+        self._launcher = Launcher(recipe.folder)
         self._memory = Memory()
         self._stream = call("cuStreamCreate", cu.CUstream_flags.CU_STREAM_NON_BLOCKING.value)
-        self._modules: list[Any] = []
-        self._functions: dict[str, tuple[Any, Compiled]] = {}
+        self._cublas: Cublas | None = None
+        self._warm_products: set[tuple[tuple[int, int], int, int]] = set()
         self._graphs: dict[str, Any] = {}
         self._addresses: dict[str, int] = {}
         self._buffers = declare(recipe.spec, pages)
         fetched = max(self._buffers[name].nbytes for name in ("results", "logprobs"))
         self._transfers = Transfers(self._memory, self._stream, fetched)
         try:
-            self._load(recipe, variant)
+            self._load(recipe)
+            self.retune(tuning, recipe.programs)
         except BaseException:
             self.close()
             raise
@@ -64,7 +69,7 @@ class CudaDevice:
 
     def bandwidth(self) -> float:
         """From copies within the device, counting the bytes read and the bytes written."""
-        size, copies, memory = 1 << 28, 8, Memory()
+        size, copies, memory = 1 << 29, 8, Memory()
         source, destination = memory.on_device(size), memory.on_device(size)
         for count in (1, copies):  # the first pass only wakes the clocks
             start = time.perf_counter()
@@ -75,16 +80,28 @@ class CudaDevice:
         memory.free()
         return 2 * size * copies / seconds
 
+    def retune(self, tuning: Tuning, programs: Iterable[str]) -> None:
+        """Captures these programs afresh. Only a start and the tuner do it."""
+        for name in programs:
+            steps = self._steps(name, tuning)
+            self._transfers.wait()
+            if name in self._graphs:
+                call("cuGraphExecDestroy", self._graphs.pop(name))
+            self._graphs[name] = self._capture(steps)
+            call("cuGraphUpload", self._graphs[name], self._stream)  # or the first replay would
+        self._transfers.wait()
+
     def close(self) -> None:
         # After a kernel's fault every call fails, and that first error is the one worth seeing.
         with contextlib.suppress(CudaError):
             self._transfers.close()
             for graph in self._graphs.values():
                 call("cuGraphExecDestroy", graph)
-            for module in self._modules:
-                call("cuModuleUnload", module)
+            self._launcher.close()
+            if self._cublas:
+                self._cublas.close()
             call("cuStreamDestroy", self._stream)
-        self._graphs, self._modules = {}, []
+        self._graphs, self._cublas = {}, None
         self._memory.free()
 
     def _allocate(self, name: str, size: int) -> int:
@@ -92,51 +109,47 @@ class CudaDevice:
         assert address % 16 == 0, "the kernels were compiled for aligned pointers"
         return address
 
-    def _load(self, recipe: Recipe, variant: str) -> None:
-        folder = recipe.folder
-        launches = msgspec.json.decode(
-            (folder / launches_file(variant)).read_bytes(), type=Launches
-        )
-        kernels = msgspec.json.decode(
-            (folder / KERNELS_FILE).read_bytes(), type=dict[str, Compiled]
-        )
-        for name, weight in all_weights(recipe.spec).items():
-            self._transfers.upload(self._allocate(name, weight.nbytes), recipe.weights(name).values)
+    def _load(self, recipe: Recipe) -> None:
+        placed = ((self._allocate(name, one.nbytes), one) for name, one in device_weights(recipe))
+        upload_all(placed, self._stream)
         sizes = {name: buffer.nbytes for name, buffer in self._buffers.items()}
-        for name, size in (launches.scratch | sizes).items():
+        for name, size in (self.launches.scratch | sizes).items():
             call("cuMemsetD8Async", self._allocate(name, size), 0, size, self._stream)
 
-        used = {launch.kernel for program in launches.programs.values() for launch in program}
-        for key in sorted(used):
-            function = self._load_kernel((folder / f"{key}.cubin").read_bytes(), kernels[key])
-            self._functions[key] = (function, kernels[key])
-        for name, record in self._recorders(recipe, launches).items():
-            self._graphs[name] = self._capture(record)
-            call("cuGraphUpload", self._graphs[name], self._stream)  # or the first replay would
-        self._transfers.wait()
+    def _steps(self, program: str, tuning: Tuning) -> list[Step]:
+        """A program's work, with all done that a capture would not allow."""
+        steps: list[Step] = []
+        for launch in self.launches.programs[program]:
+            overlap = bool(steps) and tuning.get(OVERLAP) == "on"
+            if launch.site and launch.site in tuning:
+                choice = self.launches.sites[launch.site][tuning[launch.site]]
+                launch = choice.applied_to(launch)
+                if choice.matrix:
+                    steps.append(self._library_product(launch, choice.matrix))
+                    overlap = False  # cuBLAS may end in something that is no kernel
+            self._launcher.load(launch.kernel)
+            steps.append(
+                partial(self._launcher.launch, launch, self._addresses, self._stream, overlap)
+            )
+        return steps
 
-    def _recorders(self, recipe: Recipe, launches: Launches) -> dict[str, Callable[[], None]]:
-        """For each program, a function that puts its work on the stream."""
+    def _library_product(self, launch: Launch, shape: tuple[int, int]) -> Step:
+        self._cublas = self._cublas or Cublas(self._memory, self._stream)
+        given = launch.arguments
+        weight, x, out = (self._addresses[str(given[n])] for n in ("weight", "x", "partials"))
+        count, every = int(given["count"]), int(given["every"])
+        step = partial(self._cublas.multiply, weight, shape, x, count, every, out)
+        if (shape, count, every) not in self._warm_products:
+            self._warm_products.add((shape, count, every))
+            step()  # it loads a kernel at its first use
+        return step
 
-        def record(program: list[Launch]) -> None:
-            for launch in program:
-                self._launch(launch, self._addresses, self._stream)
-
-        return {name: partial(record, program) for name, program in launches.programs.items()}
-
-    def _load_kernel(self, cubin: bytes, compiled: Compiled) -> Any:
-        self._modules.append(call("cuModuleLoadData", cubin))
-        function = call("cuModuleGetFunction", self._modules[-1], compiled.entry.encode())
-        if compiled.shared_bytes > _DEFAULT_SHARED_BYTES:
-            attribute = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            call("cuFuncSetAttribute", function, attribute, compiled.shared_bytes)
-        return function
-
-    def _capture(self, record: Callable[[], None]) -> Any:
+    def _capture(self, steps: list[Step]) -> Any:
         mode = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
         call("cuStreamBeginCapture", self._stream, mode)
         try:
-            record()
+            for step in steps:
+                step()
         except BaseException:
             cu.cuStreamEndCapture(self._stream)  # its own error would hide the launch's
             raise
@@ -144,13 +157,3 @@ class CudaDevice:
         executable = call("cuGraphInstantiate", graph, 0)
         call("cuGraphDestroy", graph)
         return executable
-
-    def _launch(self, launch: Launch, addresses: Mapping[str, int], stream: Any) -> None:
-        function, compiled = self._functions[launch.kernel]
-        arguments = [launch.arguments[name] for name in compiled.parameters]
-        values = [addresses[a] if isinstance(a, str) else a for a in arguments]
-        types = [ctypes.c_void_p if isinstance(a, str) else ctypes.c_int32 for a in arguments]
-        nulls = compiled.null_pointers
-        parameters = ((*values, *[0] * nulls), (*types, *[ctypes.c_void_p] * nulls))
-        block, shared = (compiled.threads, 1, 1), compiled.shared_bytes
-        call("cuLaunchKernel", function, *launch.grid, *block, shared, stream, parameters, 0)

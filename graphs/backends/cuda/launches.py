@@ -2,11 +2,9 @@
 
 import msgspec
 
-KERNELS_FILE = "kernels.json"
-
-
-def launches_file(variant: str) -> str:
-    return f"launches-{variant}.json"
+KERNELS_FILE, LAUNCHES_FILE = "kernels.json", "launches.json"
+OVERLAP = "overlap"  # the one site that is no launch's: whether launches may overlap
+LIBRARY = "cublas"  # the one choice that need not keep the bits
 
 
 class Kernel(msgspec.Struct, frozen=True):
@@ -37,8 +35,25 @@ class Launch(msgspec.Struct, frozen=True, array_like=True):
     kernel: str  # the key of a kernel, and the name of its cubin
     grid: tuple[int, int, int]
     arguments: dict[str, str | int]  # a string names the memory whose address is passed
+    site: str | None = None  # launches of one site are tuned together
+
+
+class Choice(msgspec.Struct, frozen=True):
+    """Another kernel for a site's launches. It takes the same arguments, or some of them."""
+
+    kernel: str
+    rows: int | None = None  # to a program of a product
+    matrix: tuple[int, int] | None = None  # its shape, if cuBLAS is to multiply first
+
+    def applied_to(self, launch: Launch) -> Launch:
+        x, y, z = launch.grid
+        if self.rows:
+            x = -(-int(launch.arguments["count"]) // self.rows)
+        return Launch(self.kernel, (x, y, 1 if self.matrix else z), launch.arguments)
 
 
 class Launches(msgspec.Struct, frozen=True):
     programs: dict[str, list[Launch]]
+    sites: dict[str, dict[str, Choice]]  # the first choice of each is its launches' own
+    overlaps: bool  # whether the kernels were compiled for dependent launch
     scratch: dict[str, int]  # bytes of the memory that only these kernels use; it starts as zeros

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from graphs import ops
 from graphs.backends.cuda import tiling
-from graphs.backends.cuda.launches import Kernel, Launch, Launches
+from graphs.backends.cuda.launches import LIBRARY, Choice, Kernel, Launch, Launches
+from graphs.backends.cuda.packing import scales_of
 from graphs.backends.cuda.tiling import TILE, ceil_div, power_of_two
 from graphs.buffers import declare
 from graphs.ops import Program
@@ -20,30 +21,32 @@ class _Pointer(NamedTuple):
 
 
 _Argument = _Pointer | bool | int | float | str | None
+_Arguments = dict[str, _Argument]
+_LEVEL_TYPES = {"int8": "i8", "int4": "i16"}
 
 
 def lower(
-    spec: Spec, programs: dict[str, Program], wide: bool
+    spec: Spec, programs: dict[str, Program], arch: str
 ) -> tuple[Launches, dict[str, Kernel]]:
-    lowering = Lowering(spec, wide)
+    lowering = Lowering(spec, arch)
     launches = {
         name: [launch for own in lowering.by_op(program) for launch in own]
         for name, program in programs.items()
     }
-    return Launches(launches, lowering.scratch), lowering.kernels
+    return Launches(launches, lowering.sites, lowering.overlaps, lowering.scratch), lowering.kernels
 
 
 class Lowering:
-    def __init__(self, spec: Spec, wide: bool) -> None:
-        self._spec, self._wide = spec, wide
+    def __init__(self, spec: Spec, arch: str) -> None:
+        self._spec, self.overlaps = spec, int(arch.removeprefix("sm_")) >= 90
         self._buffers, self._weights = declare(spec, pages=0), all_weights(spec)
         self._keys: dict[str, str] = {}
         self.kernels: dict[str, Kernel] = {}
+        self.sites: dict[str, dict[str, Choice]] = {}
         self.scratch: dict[str, int] = {}
 
     def by_op(self, program: Program) -> list[list[Launch]]:
         self._launches: list[list[Launch]] = []
-        self._prefill = not isinstance(program[0], ops.Begin)
         # Whoever writes the residual does half of the next norm, so it needs that norm's gain.
         next_gains: list[str | None] = []
         gain = None
@@ -57,30 +60,38 @@ class Lowering:
         return self._launches
 
     def _launch(
-        self,
-        function: str,
-        grid: tuple[int, ...],
-        warps: int,
-        stages: int = 1,
-        warpgroups: bool = True,
-        /,
-        **arguments: _Argument,
+        self, function: str, grid: tuple[int, ...], warps: int, /, **arguments: _Argument
     ) -> None:
-        """Arguments in capitals, and pointers that are None, are compiled in."""
-        types, constants, passed = {}, {}, dict[str, str | int]()
-        for name, value in arguments.items():
+        self._add(self._kernel(function, arguments, warps), grid, arguments)
+
+    def _add(
+        self, key: str, grid: tuple[int, ...], arguments: _Arguments, site: str | None = None
+    ) -> None:
+        passed: dict[str, str | int] = {
+            name: value.name if isinstance(value, _Pointer) else int(value)
+            for name, value in arguments.items()
+            if value is not None and not name.isupper()
+        }
+        x, y, z = (*grid, 1, 1)[:3]
+        self._launches[-1].append(Launch(key, (x, y, z), passed, site))
+
+    def _kernel(
+        self, function: str, arguments: _Arguments, warps: int, stages: int = 1, groups: bool = True
+    ) -> str:
+        """Its key. Arguments in capitals, and pointers that are None, are compiled in."""
+        types, constants = {}, {}
+        for name, value in {**arguments, "OVERLAP": self.overlaps}.items():
             if isinstance(value, _Pointer):
-                types[name], passed[name] = f"*{value.type}", value.name
+                types[name] = f"*{value.type}"
             elif name.isupper() or value is None:
                 constants[name] = value
             else:
-                types[name], passed[name] = "i32", int(value)
-        kernel = Kernel(function, types, constants, warps, stages, warpgroups)
+                types[name] = "i32"
+        kernel = Kernel(function, types, constants, warps, stages, groups)
         if (spelled := repr(kernel)) not in self._keys:
             self._keys[spelled] = f"{function.partition('.')[2]}-{digest(kernel)[:10]}"
             self.kernels[self._keys[spelled]] = kernel
-        x, y, z = (*grid, 1, 1)[:3]
-        self._launches[-1].append(Launch(self._keys[spelled], (x, y, z), passed))
+        return self._keys[spelled]
 
     def _pointers(self, op: ops.Op, fields: str) -> dict[str, _Pointer | None]:
         """Some of an op's fields, for a kernel that calls them by the same names."""
@@ -92,7 +103,7 @@ class Lowering:
     def type_of(self, name: str) -> str:
         """The type in which the kernels hold a weight or a buffer."""
         if name in self._weights:
-            return self._weights[name].format
+            return _LEVEL_TYPES.get(self._weights[name].format, self._weights[name].format)
         kind = name.rpartition(".")[2]
         if kind in ("attended", "gated"):
             return self._input_type(name)
@@ -103,7 +114,11 @@ class Lowering:
     def _input_type(self, name: str) -> str:
         """Of a model's matrix products. fp16 has too little range for a residual not yet normed."""
         model = self._spec.draft if name.startswith("draft.") else self._spec.target
-        return "bf16" if model and model.format == "bf16" else "fp32"
+        return "fp32" if model and model.format in ("fp16", "fp32") else "bf16"
+
+    def _scales(self, weight: str) -> _Pointer | None:
+        scaled = self._weights[weight].format in _LEVEL_TYPES
+        return _Pointer(scales_of(weight), "i32") if scaled else None
 
     def _scratch(self, name: str, words: int, type: str = "fp32") -> _Pointer:
         self.scratch[f"scratch.{name}"] = max(self.scratch.get(f"scratch.{name}", 4), 4 * words)
@@ -118,7 +133,7 @@ class Lowering:
 
     def _begin(self, op: ops.Begin) -> None:
         pointers = self._pointers(op, "plan requests lanes rows draft_rows")
-        self._launch("begin.begin", (op.batch,), 1, 1, **pointers, k=op.k)
+        self._launch("begin.begin", (op.batch,), 1, **pointers, k=op.k)
 
     def _embed(self, op: ops.Embed) -> None:
         gained, squares, sums = self._norm_parts(op.out)
@@ -126,8 +141,8 @@ class Lowering:
             "embed.embed",
             (op.count,),
             8,
-            1,
             **self._pointers(op, "rows table out"),
+            scales=self._scales(op.table),
             next_gain=self._pointer(self._next_gain),
             next_x=gained,
             squares=squares,
@@ -138,39 +153,57 @@ class Lowering:
 
     def _linear(self, op: ops.Linear) -> None:
         weight, adds = self._weights[op.weight], op.ending == Ending.ADD
-        tiles = tiling.product(weight, tall=self._wide and self._prefill and op.count > 16)
-        row_tiles, split = ceil_div(op.count, tiles.rows), tiles.splits > 1
+        tiles = tiling.product(weight)
         gained, squares, sums = self._norm_parts(op.out if adds else op.x)
-        shared = row_tiles * tiles.columns
-        self._launch(
-            "linear.linear",
-            (row_tiles, tiles.columns, tiles.splits),
-            4,
-            tiles.stages,
-            # Other formats are converted in registers, which Triton 3.6 overwrites while a
-            # pipelined warpgroup product is still reading them.
-            weight.format == "bf16",
+        library = self._spec.numerics == "fast" and weight.format == "bf16"
+        parts = tiles.splits if tiles.splits > 1 or library else 0
+        arguments: _Arguments = {
             **self._pointers(op, "rows weight bias out"),
-            x=gained if op.gain else self._pointer(op.x),
-            squares=squares,
-            next_gain=self._pointer(self._next_gain) if adds else None,
-            next_x=gained if adds else None,
-            partials=self._scratch("partials", shared * tiles.splits * tiles.rows * TILE * split),
-            arrivals=self._scratch("arrivals", shared, "i32"),
-            count=op.count,
-            every=op.every,
-            INPUTS=weight.shape[1],
-            OUTPUTS=self._buffers[op.out].shape[1],
-            END=int(op.ending),
-            EPS=op.eps if op.gain else None,
-            SQUARES=sums,
-            SPLITS=tiles.splits,
-            SPAN=tiles.span,
-            ROWS=tiles.rows,
-            TILE=TILE,
-            STEP=tiles.step,
-            PRECISION="tf32x3" if weight.format == "fp32" else "tf32",
+            "scales": self._scales(op.weight),
+            "x": gained if op.gain else self._pointer(op.x),
+            "squares": squares,
+            "next_gain": self._pointer(self._next_gain) if adds else None,
+            "next_x": gained if adds else None,
+            "partials": self._scratch("partials", op.count * tiles.columns * parts * TILE),
+            "arrivals": self._scratch("arrivals", ceil_div(op.count, 16) * tiles.columns, "i32"),
+            "count": op.count,
+            "every": op.every,
+            "ahead": tiles.ahead,
+            "INPUTS": weight.shape[1],
+            "OUTPUTS": self._buffers[op.out].shape[1],
+            "END": int(op.ending),
+            "EPS": op.eps if op.gain else None,
+            "SQUARES": sums,
+            "SPLITS": tiles.splits,
+            "SPAN": tiles.span,
+            "TILE": TILE,
+            "PRECISION": "tf32x3" if weight.format == "fp32" else "tf32",
+        }
+        role, *_, kind = op.weight.split(".")
+        site = f"{role}.{kind}/{tiling.height(op.count)}"
+        if site not in self.sites:
+            self.sites[site] = self._product_choices(op, arguments, library)
+        own = next(iter(self.sites[site].values()))
+        self._add(
+            own.kernel, (ceil_div(op.count, 16), tiles.columns, tiles.splits), arguments, site
         )
+
+    def _product_choices(
+        self, op: ops.Linear, arguments: _Arguments, library: bool
+    ) -> dict[str, Choice]:
+        weight, choices = self._weights[op.weight], {}
+        # Other formats are converted in registers, which Triton 3.6 overwrites while a pipelined
+        # warpgroup product is still reading them.
+        groups = weight.format == "bf16"
+        for one in tiling.pipelines(weight, op.count):
+            walk: _Arguments = {"ROWS": one.rows, "STEP": one.step, "STAGES": one.stages}
+            key = self._kernel("linear.linear", arguments | walk, one.warps, one.stages, groups)
+            choices[one.name] = Choice(key, one.rows)
+        if library:
+            ending: _Arguments = {"weight": None, "SPLITS": 1, "ROWS": 16, "STEP": 0, "STAGES": 1}
+            key = self._kernel("linear.linear", arguments | ending, 4)
+            choices[LIBRARY] = Choice(key, 16, (weight.shape[0], weight.shape[1]))
+        return choices
 
     def _rope(self, op: ops.Rope) -> None:
         _, rows, _, kv_heads, dim = self._buffers[op.branch].shape
@@ -179,7 +212,6 @@ class Lowering:
             "rope.rope",
             (op.count, ceil_div(heads + 2 * kv_heads, tiling.ROPE_HEADS)),
             4,
-            1,
             **self._pointers(op, "rows qkv table query_gain key_gain query branch"),
             layer_row=op.layer * rows,
             HEADS=heads,
@@ -197,32 +229,38 @@ class Lowering:
         splits = ceil_div(self._spec.max_context, SPLIT)
         sharers = tiling.attention_sharers(tiles * kv_heads, splits)
         part = tiling.QUERIES * (padded + 2)
-        self._launch(
-            "attention.attention",
-            (tiles, kv_heads, sharers),
-            8,
-            5,  # the page table's indirection takes two stages; this leaves K and V two buffers
+        role = op.pool.partition(".")[0]
+        walk = tiling.attending(padded, tuned=(heads * dim) ** 2 >= tiling.LEAST_TUNED)
+        parts = tiles * kv_heads * splits * (sharers > 1)
+        arguments: _Arguments = {
             **self._pointers(op, "rows query pool branch page_table out"),
-            partials=self._scratch("partials", tiles * kv_heads * splits * part * (sharers > 1)),
-            arrivals=self._scratch("arrivals", tiles * kv_heads, "i32"),
-            width=op.width,
-            layer=op.layer,
-            layer_row=op.layer * rows,
-            LAYERS=layers,
-            HEADS=heads,
-            KV_HEADS=kv_heads,
-            DIM=dim,
-            PADDED_DIM=padded,
-            TABLE_WIDTH=self._buffers[op.page_table].shape[1],
-            SPLITS=splits,
-            QUERIES=tiling.QUERIES,
-            BLOCK=64 if padded <= 128 else 32,
-        )
+            "partials": self._scratch("partials", parts * part),
+            "arrivals": self._scratch("arrivals", tiles * kv_heads, "i32"),
+            "width": op.width,
+            "layer": op.layer,
+            "layer_row": op.layer * rows,
+            "LAYERS": layers,
+            "HEADS": heads,
+            "KV_HEADS": kv_heads,
+            "DIM": dim,
+            "PADDED_DIM": padded,
+            "TABLE_WIDTH": self._buffers[op.page_table].shape[1],
+            "SPLITS": splits,
+            "QUERIES": tiling.QUERIES,
+            "BLOCK": walk.block,
+        }
+        if (site := f"{role}.attention") not in self.sites:
+            self.sites[site] = {
+                f"stages{n}": Choice(self._kernel("attention.attention", arguments, walk.warps, n))
+                for n in walk.stages
+            }
+        own = next(iter(self.sites[site].values()))
+        self._add(own.kernel, (tiles, kv_heads, sharers), arguments, site)
 
     def _sample(self, op: ops.Sample) -> None:
         vocab, blocks = self._spec.vocab, tiling.vocabulary(self._spec.vocab)
         rows = op.batch * (op.k + 1 if op.step is None else 1)
-        each: dict[str, _Argument] = {
+        each: _Arguments = {
             **self._pointers(op, "lanes requests scores"),
             "k": op.k,
             "step": op.step or 0,
@@ -231,18 +269,17 @@ class Lowering:
             "BLOCK": blocks.size,
             "SLOTS": blocks.slots,
         }
-        findings: dict[str, _Argument] = {
+        findings: _Arguments = {
             "summaries": self._summaries(rows),
             "maxima": self._scratch("maxima", rows * blocks.number * tiling.GROUPS),
             "GROUPS": tiling.GROUPS,
         }
         inputs = self._pointers(op, "rows logits counts bias masks")
-        self._launch("sample.score", (rows, blocks.number), 8, 1, **each, **findings, **inputs)
+        self._launch("sample.score", (rows, blocks.number), 8, **each, **findings, **inputs)
         self._launch(
             "sample.summarise",
             (rows,),
             8,
-            1,
             **each,
             **findings,
             draws=self._pointer(op.draws),
@@ -253,7 +290,6 @@ class Lowering:
             "sample.draw",
             (rows, blocks.number),
             8,
-            1,
             **each,
             **self._pointers(op, "rows draws draft_scores draft_draws draft_rows"),
             winners=self._scratch("winners", rows * 2 * blocks.slots),
@@ -268,13 +304,12 @@ class Lowering:
         vocab, rows = self._spec.vocab, op.batch * (op.k + 1)
         read = self._pointers(op, "lanes rows scores draws draft_scores draft_draws")
         written = self._pointers(op, "requests counts moves draft_moves results")
-        self._launch("verify.verify", (op.batch,), 1, 1, **read, **written, k=op.k, VOCAB=vocab)
+        self._launch("verify.verify", (op.batch,), 1, **read, **written, k=op.k, VOCAB=vocab)
         blocks = tiling.vocabulary(vocab)
         self._launch(
             "verify.report",
             (rows,),
             8,
-            1,
             **self._pointers(op, "requests results logits draws logprobs"),
             summaries=self._summaries(rows),
             k=op.k,
@@ -289,7 +324,6 @@ class Lowering:
             "commit.commit",
             (op.width, layers, op.batch),
             4,
-            1,
             **self._pointers(op, "moves branch pool page_table"),
             BRANCH_ROWS=rows,
             KV_HEADS=kv_heads,

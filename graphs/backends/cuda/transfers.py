@@ -1,6 +1,8 @@
 """Copies between host and device, in stream order, through pinned memory."""
 
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,38 @@ from graphs.backends.cuda.driver import call
 from graphs.backends.cuda.memory import Memory
 
 STAGING_BYTES = 16 << 20
+_COPIERS = 8  # one thread fills pinned memory at a tenth of the rate that the bus empties it
+
+
+def _bytes_of(data: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(data).reshape(-1).view(np.uint8)
+
+
+def upload_all(arrays: Iterable[tuple[int, np.ndarray]], stream: Any) -> None:
+    """Copies each array to its address, and waits. It is for gigabytes: threads share the work."""
+    memory = Memory()
+    lots = memory.pinned(_COPIERS * STAGING_BYTES).reshape(_COPIERS, -1)
+    filling: deque[tuple[Future[None], int, np.ndarray]] = deque()
+
+    def send_oldest() -> None:
+        filled, address, lot = filling.popleft()
+        filled.result()
+        call("cuMemcpyHtoDAsync", address, lot.ctypes.data, len(lot), stream)
+        call("cuStreamSynchronize", stream)
+
+    parts = (
+        (address + start, source[start : start + STAGING_BYTES])
+        for address, source in ((address, _bytes_of(data)) for address, data in arrays)
+        for start in range(0, len(source), STAGING_BYTES)
+    )
+    with ThreadPoolExecutor(_COPIERS) as copiers:
+        for number, (address, part) in enumerate(parts):
+            if len(filling) == _COPIERS:
+                send_oldest()
+            lot = lots[number % _COPIERS, : len(part)]
+            filling.append((copiers.submit(np.copyto, lot, part), address, lot))
+        while filling:
+            send_oldest()
 
 
 class Transfers:
@@ -30,7 +64,7 @@ class Transfers:
         self._staged = 0
 
     def upload(self, address: int, data: np.ndarray) -> None:
-        source = np.ascontiguousarray(data).reshape(-1).view(np.uint8)
+        source = _bytes_of(data)
         for start in range(0, len(source), STAGING_BYTES):
             part = source[start : start + STAGING_BYTES]
             if self._staged + len(part) > STAGING_BYTES:

@@ -36,4 +36,4 @@ def derive(recipe: Recipe, progress: Progress) -> None:
 
 
 def load(recipe: Recipe, pages: int, threads: int, tuning: Tuning) -> TensorRtDevice:
-    return TensorRtDevice(recipe, pages, "narrow")
+    return TensorRtDevice(recipe, pages)

@@ -1,37 +1,42 @@
 """A loaded TensorRT back end: the cuda device, with each graph captured from an engine."""
 
+import weakref
 from collections import ChainMap
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import msgspec
 
-from graphs.backends import Recipe
-from graphs.backends.cuda.device import CudaDevice
-from graphs.backends.cuda.launches import Launch, Launches
+from graphs.backends import Recipe, Tuning
+from graphs.backends.cuda.device import CudaDevice, Step
+from graphs.backends.cuda.launches import Launch
 from graphs.backends.tensorrt import products
+from graphs.backends.tensorrt.contexts import Contexts
 from graphs.errors import UserError
+from plugins.tensorrt.call import Call
 from plugins.tensorrt.plugin import registered
 
 
 class TensorRtDevice(CudaDevice):
-    def __init__(self, recipe: Recipe, pages: int, variant: str) -> None:
+    def __init__(self, recipe: Recipe, pages: int) -> None:
         self._trt = products.load(recipe.target)
         self._owned: list[Any] = []  # each needs those before it, so they are freed backwards
-        self._capturing = False
+        self._contexts: dict[str, Any] = {}
+        self._launched: int | None = None  # by plugins, in the capture that is under way
         self._failure: Exception | None = None
-        super().__init__(recipe, pages, variant)
+        super().__init__(recipe, pages, {})
 
     def close(self) -> None:
         super().close()
         registered(self._trt).launcher = None
+        self._contexts.clear()
         while self._owned:
             self._owned.pop()
 
-    def _recorders(self, recipe: Recipe, launches: Launches) -> dict[str, Callable[[], None]]:
-        trt = self._trt
-        registered(trt).launcher = self._launch_for_plugin
+    def _load(self, recipe: Recipe) -> None:
+        super()._load(recipe)
+        trt, device = self._trt, weakref.proxy(self)  # TensorRT may never let go of a plugin
+        registered(trt).launcher = lambda *call: device._launch_for_plugin(*call)
         runtime = self._own(trt.Runtime(self._own(trt.Logger(trt.Logger.ERROR), "log")), "start")
         engines = {
             name: self._own(
@@ -46,12 +51,30 @@ class TensorRtDevice(CudaDevice):
         for end in ("order.first", "order.last"):
             self._allocate(end, 4)
 
-        contexts = {name: self._bind(name, engine, arena, size) for name, engine in engines.items()}
-        for name, context in contexts.items():
-            self._enqueue(name, context)  # TensorRT finishes setting up, which no capture allows
+        contexts = self._own(Contexts(trt, products.cache_path(recipe.target, "kernels")), "start")
+        for name, engine in engines.items():
+            context = self._contexts[name] = contexts.create(engine)
+            self._require(context is not None, f"prepare {name}")
+            context.set_device_memory(arena, size)
+            self._bind(engine, context)
+            self._enqueue(name)  # TensorRT finishes setting up, which no capture allows
         self._transfers.wait()
-        self._capturing = True
-        return {name: partial(self._enqueue, name, context) for name, context in contexts.items()}
+        contexts.save()
+
+    def _steps(self, program: str, tuning: Tuning) -> list[Step]:
+        context = self._contexts[program]
+        if hasattr(context, "is_stream_capturable"):
+            self._require(context.is_stream_capturable(int(self._stream)), f"capture {program}")
+        ours = [one for one in self.launches.programs[program] if "weight" not in one.arguments]
+        for launch in ours:
+            self._launcher.load(launch.kernel)
+        return [partial(self._record, program, len(ours))]
+
+    def _record(self, program: str, expected: int) -> None:
+        self._launched = 0
+        self._enqueue(program)
+        # A plugin that was optimised away, or replayed from TensorRT's own graph, would be missed.
+        self._require(self._launched == expected, f"run every plugin of {program} once")
 
     def _own(self, thing: Any, doing: str) -> Any:
         self._require(thing is not None, doing)
@@ -65,27 +88,26 @@ class TensorRtDevice(CudaDevice):
         if not succeeded:
             raise UserError(f"TensorRT could not {doing} (see its log above); try `--backend cuda`")
 
-    def _bind(self, name: str, engine: Any, arena: int, size: int) -> Any:
-        strategy = self._trt.ExecutionContextAllocationStrategy.USER_MANAGED
-        context = self._own(engine.create_execution_context(strategy), f"prepare {name}")
-        context.set_device_memory(arena, size)
+    def _bind(self, engine: Any, context: Any) -> None:
         for index in range(engine.num_io_tensors):
             tensor = engine.get_tensor_name(index)
             bound = context.set_tensor_address(tensor, self._addresses[tensor])
             self._require(bound, f"bind {tensor}")
-        return context
 
-    def _enqueue(self, name: str, context: Any) -> None:
-        self._require(context.execute_async_v3(int(self._stream)), f"enqueue {name}")
+    def _enqueue(self, name: str) -> None:
+        self._require(self._contexts[name].execute_async_v3(int(self._stream)), f"enqueue {name}")
 
-    def _launch_for_plugin(self, launches: msgspec.Raw, held: dict[str, int], stream: int) -> None:
+    def _launch_for_plugin(self, call: Call, addresses: list[int], stream: int) -> None:
         # Before capture there is no plan, so the kernels would read nonsense.
-        if not self._capturing:
+        if self._launched is None:
             return
         try:
-            assert not any(address % 16 for address in held.values()), "unaligned activations"
-            for launch in msgspec.json.decode(launches, type=list[Launch]):
-                self._launch(launch, ChainMap(held, self._addresses), stream)
+            assert not any(address % 16 for address in addresses), "unaligned activations"
+            names = [one.buffer for one in (*call.reads, *call.writes)]
+            held = ChainMap(dict(zip(names, addresses, strict=True)), self._addresses)
+            for launch in msgspec.json.decode(call.launches, type=list[Launch]):
+                self._launcher.launch(launch, held, stream)
+                self._launched += 1
         except Exception as error:
             self._failure = error
             raise

@@ -11,21 +11,17 @@ from graphs.backends import Progress, Recipe
 from graphs.backends.tensorrt import products
 from graphs.backends.tensorrt.export import export
 from graphs.errors import UserError
-from graphs.host import cache_folder
-from graphs.storage import digest
 
 
 def build_engines(recipe: Recipe, progress: Progress) -> None:
     """Writes NAME.onnx and NAME.engine for each program."""
     names, stage = list(recipe.programs), f"Building engines for {recipe.target}"
     for done, name in enumerate(names, start=1):
-        model = export(recipe.spec, recipe.programs[name])
+        model = export(recipe.spec, recipe.programs[name], recipe.target)
         (recipe.folder / f"{name}.onnx").write_bytes(model.SerializeToString())
         progress("Exporting to ONNX", done, len(names))
 
-    cache = (
-        cache_folder() / "tensorrt" / digest([recipe.target, products.describe(recipe.target)])[:16]
-    )
+    cache = products.cache_path(recipe.target, "timings")
     progress(stage, 0, len(names))
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile() as log:
         product, done = products.choose(recipe.target), 0

@@ -32,8 +32,8 @@ _ACTIVATIONS = {
 }
 
 
-def export(spec: Spec, program: ops.Program) -> onnx.ModelProto:
-    lowering = Lowering(spec, wide=False)
+def export(spec: Spec, program: ops.Program, arch: str) -> onnx.ModelProto:
+    lowering = Lowering(spec, arch)
     graph = _Graph(spec, lowering)
     for op, launches in zip(program, lowering.by_op(program), strict=True):
         if isinstance(op, ops.Linear):

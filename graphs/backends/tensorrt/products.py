@@ -2,10 +2,13 @@
 
 import importlib
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from graphs.backends.cuda import driver
 from graphs.errors import UserError
+from graphs.host import cache_folder
+from graphs.storage import digest
 
 RTX, DATA_CENTRE = "tensorrt_rtx", "tensorrt"
 RTX_ARCHS = ("sm_80", "sm_86", "sm_89", "sm_120", "sm_121")
@@ -48,3 +51,7 @@ def describe(arch: str) -> str:
     product, gpu = choose(arch), driver.find_gpu()
     tuned_on = f" on {gpu.name}" if gpu and product == DATA_CENTRE else ""
     return f"{product} {load(arch).__version__}{tuned_on}"
+
+
+def cache_path(arch: str, kind: str) -> Path:
+    return cache_folder() / "tensorrt" / f"{kind}-{digest([arch, describe(arch)])[:16]}"

@@ -1,0 +1,63 @@
+"""Reorders int8 and int4 matrices into the blocks that `plugins/cuda/levels.py` describes."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from graphs.backends import Progress, Recipe
+from graphs.backends.cuda.tiling import TILE
+from graphs.quantize import GROUPS, Stored
+from graphs.weights import Weight, all_weights
+
+BLOCK = 128  # inputs
+_FOLDER = "packed"
+
+
+def scales_of(name: str) -> str:
+    return f"{name}.scales"
+
+
+def write_packed(recipe: Recipe, progress: Progress) -> None:
+    """Float matrices are used as they are stored, so the derived set holds no copy of them."""
+    weights = {n: w for n, w in all_weights(recipe.spec).items() if w.format in GROUPS}
+    for done, (name, weight) in enumerate(weights.items(), start=1):
+        (recipe.folder / _FOLDER).mkdir(exist_ok=True)
+        packed = pack(weight, recipe.weights(name))
+        for part, array in zip((name, scales_of(name)), packed, strict=True):
+            (recipe.folder / _FOLDER / part).write_bytes(array.data)
+        progress("Packing weights", done, len(weights))
+
+
+def device_weights(recipe: Recipe) -> Iterator[tuple[str, np.ndarray]]:
+    """The name and the contents of every piece of memory that holds weights."""
+    for name, weight in all_weights(recipe.spec).items():
+        if weight.format not in GROUPS:
+            yield name, recipe.weights(name).values
+            continue
+        for part in (name, scales_of(name)):
+            yield part, np.memmap(recipe.folder / _FOLDER / part, np.uint8, "r")
+
+
+def pack(weight: Weight, stored: Stored) -> tuple[np.ndarray, np.ndarray]:
+    assert stored.scales is not None
+    groups = BLOCK // GROUPS[weight.format]
+    pairs = _blocks(stored.scales, groups, weight.gated).view(np.uint32)
+    if weight.format == "int8":
+        values = _blocks(stored.values, BLOCK, weight.gated)
+        values = values.reshape(-1, TILE, groups, BLOCK // groups).swapaxes(1, 2)
+    else:
+        stacked = _blocks(stored.values, BLOCK // 2, weight.gated).reshape(-1, groups, 16)
+        a, b, c, d = stacked.swapaxes(0, 1)
+        # Byte j of a group holds its inputs 2j and 2j + 1, which go to two halfwords.
+        even = [(a & 15) | (b << 4), (c & 15) | (d << 4)]
+        odd = [(a >> 4) | (b & 0xF0), (c >> 4) | (d & 0xF0)]
+        values = np.stack(even + odd, axis=-1)
+    return np.ascontiguousarray(values), np.ascontiguousarray(pairs.swapaxes(-1, -2))
+
+
+def _blocks(rows: np.ndarray, width: int, gated: bool) -> np.ndarray:
+    """[tiles, blocks, TILE, width], padded with zeros. Each gate goes beside its partner."""
+    if gated:
+        rows = rows.reshape(2, -1, rows.shape[1]).swapaxes(0, 1).reshape(rows.shape)
+    padded = np.pad(rows, ((0, -len(rows) % TILE), (0, -rows.shape[1] % width)))
+    return np.ascontiguousarray(padded.reshape(len(padded) // TILE, TILE, -1, width).swapaxes(1, 2))

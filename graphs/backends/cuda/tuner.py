@@ -1,0 +1,111 @@
+"""Picks each site's kernel by timing whole programs on this card.
+
+A kernel timed alone finds its weights in L2 and has no neighbours to overlap with, so the choices
+are tried in place, one site at a time. One that changes a bit of the output is never taken, unless
+it is cuBLAS, which is offered only where the user gave up equal bits.
+"""
+
+import contextlib
+import time
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from graphs.backends import Progress, Recipe
+from graphs.backends.cuda.device import CudaDevice
+from graphs.backends.cuda.launches import LIBRARY, OVERLAP, Launches
+from graphs.rig import Rig, rig_pages
+from graphs.runner import Runner, empty_plan
+from graphs.spec import Bucket, Chunk
+from plugins.records import MAX_K
+
+SAMPLES = 7
+_CONTEXT = 200
+_WORTH = 0.998  # a choice must be faster than this share of the best, or noise would decide
+
+
+def tune(
+    recipe: Recipe, progress: Progress, clock: Callable[[], float] = time.perf_counter
+) -> dict[str, str]:
+    spec = recipe.spec
+    pages = rig_pages(spec, max(_CONTEXT + MAX_K + 1, spec.chunk_sizes[-1]))
+    with contextlib.closing(CudaDevice(recipe, pages, {})) as device:
+        sites, tuning = _sites(device.launches), dict[str, str]()
+        if not sites:
+            return tuning
+        probe = _Probe(Rig(Runner(spec, device, pages)), clock)
+        for done, (site, (program, choices)) in enumerate(sites.items()):
+            progress("Tuning kernels", done, len(sites))
+            trials = {}
+            for choice in choices:
+                device.retune(tuning | {site: choice}, [program])
+                trials[choice] = probe.run(program)
+            if (best := _best(trials)) != choices[0]:
+                tuning[site] = best
+        progress("Tuning kernels", len(sites), len(sites))
+    return tuning
+
+
+def _sites(launches: Launches) -> dict[str, tuple[str, list[str]]]:
+    """For each site that has a choice, the first program that it appears in, and its choices."""
+    sites = {}
+    if launches.overlaps:  # first, since it changes which pipelines are best
+        sites[OVERLAP] = (next(iter(launches.programs)), ["off", "on"])
+    for name, program in launches.programs.items():
+        for launch in program:
+            if launch.site and len(choices := launches.sites[launch.site]) > 1:
+                sites.setdefault(launch.site, (name, list(choices)))
+    return sites
+
+
+def _best(trials: dict[str, tuple[float, bytes]]) -> str:
+    best = next(iter(trials))
+    least, bits = trials[best]
+    for choice, (seconds, found) in trials.items():
+        if seconds < _WORTH * least and (found == bits or choice == LIBRARY):
+            best, least = choice, seconds
+    return best
+
+
+class _Probe:
+    """Runs a program with every row in use, from the same state each time."""
+
+    def __init__(self, rig: Rig, clock: Callable[[], float]) -> None:
+        spec, self._rig, self._clock = rig.spec, rig, clock
+        length = max(1, min(_CONTEXT, spec.max_context - spec.ks[-1] - 1))
+        self._tokens = np.random.default_rng(0).integers(spec.vocab, size=2048, dtype=np.int32)
+        self._prompt = self._tokens[:length]
+        for slot in range(spec.slots):
+            rig.start(slot, self._prompt)
+        self._starts = {one.name: partial(self._round, one) for one in spec.buckets}
+        self._starts |= {one.name: partial(self._prefill, one) for one in spec.chunks}
+
+    def run(self, program: str) -> tuple[float, bytes]:
+        """Its median time, and the bytes of what it computed."""
+        times = []
+        for _ in range(SAMPLES):
+            replay, outputs = self._starts[program]()
+            self._rig.runner.wait()
+            start = self._clock()
+            replay()
+            self._rig.runner.wait()
+            times.append(self._clock() - start)
+        return float(np.median(times)), b"".join(read().tobytes() for read in outputs)
+
+    def _round(self, bucket: Bucket) -> tuple[Callable[[], None], list[Callable[[], np.ndarray]]]:
+        device, plan = self._rig.device, empty_plan(bucket.batch)
+        plan["slot"], plan["depth"] = np.arange(bucket.batch), bucket.k
+        plan["hosted"], plan["drafts"] = not bucket.drafted, self._tokens[:MAX_K]
+        for slot in range(bucket.batch):
+            self._rig.load(slot, self._prompt)
+        device.write("plan", plan)
+        outputs = [partial(device.read, "target.logits", bucket.batch * (bucket.k + 1))]
+        outputs += [partial(device.read, "draft.logits", bucket.batch)] * bucket.drafted
+        return partial(device.replay, bucket.name), [*outputs]
+
+    def _prefill(self, chunk: Chunk) -> tuple[Callable[[], None], list[Callable[[], np.ndarray]]]:
+        rig = self._rig
+        last_layer = rig.spec.models[chunk.role].architecture.layers - 1
+        replay = partial(rig.runner.prefill, chunk, 0, 0, self._tokens[: chunk.size])
+        return replay, [partial(rig.device.read, f"{chunk.role}.branch", 1, last_layer)]

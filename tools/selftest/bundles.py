@@ -1,0 +1,44 @@
+"""Real bundles of made-up models, so that a step runs what a user's build and server run."""
+
+import time
+from collections import defaultdict
+from pathlib import Path
+
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from graphs.bundle import Bundle, seal, write_weights
+from graphs.prepared import Prepared, prepare
+from graphs.storage import staged_folder
+from graphs.text_settings import TOKENIZER, Defaults, TextSettings
+from tools.selftest.harness import Harness, Subject
+
+
+class Stages:
+    """A progress callback that keeps the seconds that each stage took."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = defaultdict(float)
+        self._last = time.monotonic()
+
+    def __call__(self, stage: str, done: int, total: int) -> None:
+        before, self._last = self._last, time.monotonic()
+        self.seconds[stage] = round(self.seconds[stage] + self._last - before, 3)
+
+
+def bundle_path(harness: Harness, subject: Subject) -> Path:
+    return harness.folder / f"{subject.name}.bundle"
+
+
+def prepared(harness: Harness, subject: Subject, stages: Stages | None = None) -> Prepared:
+    """Built once for all the harnesses that share a folder."""
+    path, spec, stages = bundle_path(harness, subject), subject.spec, stages or Stages()
+    if not path.exists():
+        with staged_folder(path, replace=False) as stage:
+            write_weights(stage, spec, subject.weights(spec), stages)
+            words = {f"w{token}": token for token in range(spec.vocab)}
+            tokenizer = Tokenizer(models.WordLevel(words, unk_token="w0"))
+            tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+            tokenizer.save(str(stage / "source" / TOKENIZER))
+            seal(stage, harness.name, spec, TextSettings(None, {}, (), Defaults()))
+            stages("Hashing", 1, 1)
+    return prepare(Bundle(path), harness.threads, stages)

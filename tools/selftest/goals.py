@@ -1,0 +1,27 @@
+"""What we aim for on an H100, in bf16 with one request. A miss is reported, and is no failure."""
+
+from collections.abc import Iterator
+
+from tools.selftest.report import Goal, Outcome
+
+_TOKENS_PER_S = {"llama-3.2-1b": 800, "llama-3.1-8b": 175}
+
+
+def goals(steps: list[Outcome]) -> Iterator[Goal]:
+    figures = {step.name: step.figures for step in steps if step.figures}
+    for model, speed in _TOKENS_PER_S.items():
+        if served := figures.get(f"serving/{model}"):
+            ours = 1000 / served["k0"]["served_round_ms"]
+            rival = figures.get(f"transformers/{model}", {}).get("tokens_per_s")
+            yield Goal(f"{model}: tokens/s, K=0", ours, speed, ours >= speed, rival)
+            for depth in (name for name in served if name.startswith("k")):
+                name = f"{model}: share of time idle, K={depth[1:]}"
+                yield _at_most(name, served[depth]["idle_share"], 0.03)
+            yield _at_most(f"{model}: seconds until ready", served["ready_s"], 10)
+        if timed := figures.get(f"timing/{model}"):
+            plain, deep = (timed["round_ms"][f"round-b1-k{k}"] for k in (0, 4))
+            yield _at_most(f"{model}: verifying K=4 over K=0", deep / plain, 1.1)
+
+
+def _at_most(name: str, measured: float, goal: float) -> Goal:
+    return Goal(name, measured, goal, measured <= goal)

@@ -1,0 +1,68 @@
+"""Times transformers on a model's shape: `generate` with a static cache, compiled on a GPU."""
+
+import statistics
+import time
+from typing import Any
+
+from tools.selftest.harness import Harness, Subject
+from tools.selftest.report import Skipped
+from tools.selftest.serving import lengths
+
+
+class _Stopwatch:
+    """A streamer. It is handed the prompt, and then each token once the host has it."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, tokens: Any) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+    def tokens_per_s(self) -> float:
+        return (len(self.times) - 2) / (self.times[-1] - self.times[1])
+
+
+def time_transformers(subject: Subject, harness: Harness) -> dict[str, Any]:
+    import torch
+
+    try:
+        import transformers
+    except ImportError:
+        raise Skipped("transformers is not installed") from None
+    shape, (prompt_tokens, new_tokens) = subject.spec.target.architecture, lengths(subject.spec)
+    settings: dict[str, Any] = {
+        "vocab_size": shape.vocab,
+        "hidden_size": shape.hidden,
+        "intermediate_size": shape.intermediate,
+        "num_hidden_layers": shape.layers,
+        "num_attention_heads": shape.heads,
+        "num_key_value_heads": shape.kv_heads,
+        "head_dim": shape.head_dim,
+        "tie_word_embeddings": shape.tied,
+        "eos_token_id": None,
+    }
+    on_gpu = harness.name == "cuda" and torch.cuda.is_available()
+    models: Any = transformers.AutoModelForCausalLM
+    with torch.device("cuda" if on_gpu else "cpu"):
+        model = models.from_config(transformers.LlamaConfig(**settings), dtype=torch.bfloat16)
+        prompt = torch.randint(shape.vocab, (1, prompt_tokens))
+    watches = [_Stopwatch() for _ in range(4)]
+    for watch in watches:
+        model.eval().generate(
+            prompt,
+            max_new_tokens=new_tokens,
+            do_sample=False,
+            cache_implementation="static",
+            streamer=watch,
+        )
+    figures = {
+        # The first run compiles and captures.
+        "tokens_per_s": statistics.median(watch.tokens_per_s() for watch in watches[1:]),
+        "compiled": hasattr(model, "_compiled_call"),
+        "transformers": transformers.__version__,
+    }
+    assert figures["compiled"] == on_gpu
+    return figures

@@ -1,0 +1,96 @@
+"""Times `engine serve` from outside, and the same rounds with no host between them."""
+
+import contextlib
+import json
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from graphs.prepared import open_rig
+from graphs.rig import Rig
+from graphs.runner import empty_plan
+from graphs.spec import Spec
+from tools.selftest.bundles import bundle_path, prepared
+from tools.selftest.harness import Harness, Subject
+
+PROMPT_TOKENS, NEW_TOKENS = 128, 256
+_DEPTH = 3
+
+
+def lengths(spec: Spec) -> tuple[int, int]:
+    """Of the prompt and of the answer."""
+    return min(PROMPT_TOKENS, spec.max_context // 4), min(NEW_TOKENS, spec.max_context // 2)
+
+
+def time_serving(subject: Subject, repeats: int, harness: Harness) -> dict[str, Any]:
+    """One greedy request at a time. The device is idle for what the server adds to a round."""
+    ready, spec = prepared(harness, subject), subject.spec
+    prompt_tokens, new_tokens = lengths(spec)
+    prompt = np.random.default_rng(0).integers(spec.vocab, size=prompt_tokens, dtype=np.int32)
+    deep = max(k for k in spec.ks if k <= _DEPTH) if spec.draft else 0
+    request = {"prompt_ids": prompt.tolist(), "max_tokens": new_tokens, "temperature": 0}
+    with _server(subject, harness, f"fixed:{deep}" if deep else "off") as (ask, ready_seconds):
+        replies = {
+            k: [ask(request | {"speculate": k > 0}) for _ in range(repeats)] for k in {0, deep}
+        }
+    tokens = {tuple(reply["token_ids"]) for own in replies.values() for reply in own}
+    assert len(tokens) == 1 or ready.check.equality.promise == "bounded", "the answers differ"
+
+    figures: dict[str, Any] = {"ready_s": ready_seconds}
+    room, tuning = prompt_tokens + new_tokens + deep, ready.check.tuning
+    with open_rig(harness.backend, ready.recipe, room, harness.threads, tuning) as rig:
+        for k, own in replies.items():
+            rounds = own[0]["speculation"]["rounds"] if k else new_tokens
+            decoding = [one["timing"]["total_ms"] - one["timing"]["ttft_ms"] for one in own]
+            served = statistics.median(decoding) / max(1, rounds - 1)
+            alone = statistics.median(_round_ms(rig, prompt, k, rounds) for _ in range(repeats))
+            figures[f"k{k}"] = {
+                "served_round_ms": served,
+                "back_to_back_round_ms": alone,
+                "idle_share": 1 - alone / served if served else 0,
+                "ttft_ms": own[0]["timing"]["ttft_ms"],
+            }
+    return figures
+
+
+def _round_ms(rig: Rig, prompt: np.ndarray, k: int, rounds: int) -> float:
+    """The device advances a request by itself, so all of its rounds can be queued at once."""
+    bucket = rig.spec.bucket_for(1, k)
+    plan = empty_plan(bucket.batch)
+    plan["slot"][0], plan["depth"][0] = 0, k
+    rig.start(0, prompt)
+    rig.device.write("plan", plan)
+    rig.runner.wait()
+    start = time.perf_counter()
+    for _ in range(rounds):
+        rig.device.replay(bucket.name)
+    rig.runner.wait()
+    return 1000 * (time.perf_counter() - start) / rounds
+
+
+@contextlib.contextmanager
+def _server(
+    subject: Subject, harness: Harness, policy: str
+) -> Iterator[tuple[Callable[[dict[str, Any]], Any], float]]:
+    command = [sys.executable, "-P", "-m", "tools", "serve", str(bundle_path(harness, subject))]
+    command += ["--policy", policy, "--threads", str(harness.threads)]
+    pipe, started = subprocess.PIPE, time.monotonic()
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, text=True) as server:
+        assert server.stdin and server.stdout and server.stderr
+        requests, replies, log = server.stdin, server.stdout, ""
+        while not (line := server.stderr.readline()).startswith("ready"):
+            assert line, f"the server did not start: {log}"
+            log += line
+
+        def ask(request: dict[str, Any]) -> Any:
+            print(json.dumps(request | {"id": 0}), file=requests, flush=True)
+            reply = json.loads(replies.readline())
+            assert "error" not in reply, reply
+            return reply
+
+        yield ask, time.monotonic() - started
