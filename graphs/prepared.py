@@ -164,7 +164,9 @@ def check_backend(
             if backend.TOLERANCE is not None:
                 error = _compare_with_reference(rig, recipe, threads, backend.TOLERANCE, progress)
             equality = selfcheck.check_equality(rig, progress)
-        if equality.promise == "token-equal" or not tuning or recipe.spec.numerics == "fast":
+        if recipe.spec.numerics == "fast":  # a library's bits may agree in a check by luck
+            return tuning, msgspec.structs.replace(equality, promise="bounded"), error
+        if equality.promise == "token-equal" or not tuning:
             break
     return tuning, equality, error
 

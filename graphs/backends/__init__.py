@@ -103,9 +103,10 @@ def get_backend(name: str) -> Backend:
         return cast(Backend, importlib.import_module(f"graphs.backends.{name}"))
     except ModuleNotFoundError as error:
         extra = "" if name == "cpu" else f"[{name}]"
+        instead = ", or use `--backend cpu`" if name == "cuda" else ""  # `auto` may have chosen it
         raise UserError(
             f"the {name} back end needs {error.name}, which is not installed; "
-            f"run `pip install '.{extra}'` in the draftgraph checkout"
+            f"run `pip install '.{extra}'` in the draftgraph checkout{instead}"
         ) from error
 
 

@@ -61,6 +61,7 @@ def test_a_bundle_built_with_no_gpu_is_checked_at_first_start_and_serves_like_th
     if backend == "tensorrt":
         [profile] = overview["profiles"]
         assert 0 < check["baseline_error"] < 0.03
+        assert any(Path(environment["DRAFTGRAPH_CACHE"], "tensorrt").glob("kernels-*"))
         assert profile["baseline_timings"].keys() == profile["timings"].keys()
     assert "no NVIDIA GPU" in engine("serve", folder / "bundle", status=1).stderr
 

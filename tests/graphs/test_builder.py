@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 
 from graphs import derived, storage
 from graphs.buffers import page_bytes
-from graphs.bundle import Bundle
+from graphs.bundle import Bundle, is_bundle
 from graphs.errors import UserError
 from graphs.options import parse_options
 from graphs.prepared import is_prepared, pool_pages, prepare
@@ -112,6 +112,12 @@ def test_the_id_follows_the_source_alone(target, tmp_path):
     )
     assert first.id == again.id != other.id
     assert first.hashes.tokenizer == other.hashes.tokenizer
+
+
+def test_a_model_with_a_manifest_of_its_own_is_no_bundle(target, bundle, tmp_path):
+    model = shutil.copytree(target, tmp_path / "model")
+    (model / "manifest.json").write_text("{}")
+    assert is_bundle(bundle.path) and not is_bundle(model)
 
 
 def test_a_folder_of_the_users_is_never_replaced(target, tmp_path):

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from graphs.backends import cpu, no_progress
 from graphs.errors import UserError
@@ -45,3 +46,18 @@ def test_a_back_end_that_disagrees_with_the_reference_is_refused(bundle, monkeyp
     spoil(monkeypatch, "draft-b1-k1", lambda logits: 1.05 * logits)
     with pytest.raises(UserError, match="5% off the reference"):
         check_backend(cpu, recipe, 1, no_progress)
+
+
+def test_a_tuning_is_kept_only_with_equal_bits_or_fast_numerics(bundle, monkeypatch):
+    recipe, tuned, load, loaded = prepare(bundle, 1).recipe, {"site": "choice"}, cpu.load, []
+    monkeypatch.setattr(cpu, "tune", lambda *_: tuned)
+    monkeypatch.setattr(cpu, "load", lambda *given: loaded.append(given[-1]) or load(*given))
+
+    def outcome(numerics):
+        spec = replace(recipe.spec, numerics=numerics)
+        tuning, equality, _ = check_backend(cpu, recipe._replace(spec=spec), 1, no_progress)
+        return tuning, equality.promise
+
+    assert outcome("exact") == (tuned, "token-equal") and outcome("fast") == (tuned, "bounded")
+    spoil(monkeypatch, "round-b4-k3", lambda x: np.nextafter(x, np.inf) if loaded[-1] else x)
+    assert outcome("exact") == ({}, "token-equal") and outcome("fast") == (tuned, "bounded")

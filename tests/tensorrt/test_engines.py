@@ -72,7 +72,7 @@ def test_the_log_shows_the_commit_after_every_reader_and_no_copy_of_a_pool(built
 
 
 def test_a_timing_cache_is_kept(built, cache):
-    assert [path.stat().st_size > 0 for path in (cache / "tensorrt").iterdir()] == [True]
+    assert [path.stat().st_size > 0 for path in cache.glob("tensorrt/timings-*")] == [True]
 
 
 def test_another_version_or_gpu_gets_engines_of_its_own(built, monkeypatch):
@@ -87,6 +87,7 @@ def test_another_version_or_gpu_gets_engines_of_its_own(built, monkeypatch):
     [
         ({"arch": "sm_90"}, r"no sm_90.*--backend cuda.*\[tensorrt\]"),
         ({"weights": "int4"}, "no int4"),
+        ({"numerics": "fast"}, "--numerics fast.*tensorrt"),
     ],
 )
 def test_what_it_lacks_is_refused_by_name(options, named, target, tmp_path):
