@@ -12,6 +12,7 @@ from graphs.host import cache_folder
 from graphs.options import BuildOptions, make_spec
 from graphs.prepared import pool_pages, prepare
 from graphs.quantize import Stored
+from graphs.spec import Spec
 from graphs.storage import digest, require_space, staged_folder
 from graphs.text_settings import TOKENIZER, check_same_tokens, read_text_settings, read_tokenizer
 from graphs.weights import all_weights
@@ -28,6 +29,7 @@ class Build:
         draft = Checkpoint(options.draft) if options.draft else None
         self.checkpoints = {"target": target} | ({"draft": draft} if draft else {})
         self.spec = make_spec(options, target, draft)
+        _check_depth(self.spec)
         self.tokenizer = read_tokenizer(target.folder)
         if draft is not None:
             check_same_tokens(self.tokenizer, read_tokenizer(draft.folder))
@@ -65,6 +67,14 @@ class Build:
             else:
                 ensure_derived(bundle, origin_here(bundle, self.arch), progress)
         return Bundle(out)
+
+
+def _check_depth(spec: Spec) -> None:
+    if spec.max_context < (least := spec.ks[-1] + 2):
+        raise UserError(
+            f"a round at K={spec.ks[-1]} needs a context of {least} tokens, and this one is "
+            f"{spec.max_context}; raise --max-context or lower --k"
+        )
 
 
 def refuse_to_overwrite(out: Path) -> None:

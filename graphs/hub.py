@@ -1,6 +1,7 @@
 """Finds a checkpoint's folder, downloading from Hugging Face only the files that we read."""
 
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -46,7 +47,11 @@ def find_checkpoint(model: str, vet: Callable[[Path], Any]) -> Path:
 def _download(model: str, files: list[str]) -> Path:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     import huggingface_hub  # slow to import, and serving never needs it
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
+    # A user who set the hub's own variable has chosen, and the hub warns of any other choice.
+    if not sys.stderr.isatty() and "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:
+        disable_progress_bars()
     try:
         return Path(huggingface_hub.snapshot_download(model, allow_patterns=files))
     except Exception as error:  # the hub's client raises its own, its HTTP library's and OSError

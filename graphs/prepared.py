@@ -1,26 +1,29 @@
 """Makes a bundle ready for this machine: derived, checked and timed, each step once."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
 
-from graphs import profiler, selfcheck
+from graphs import priors, profiler, selfcheck
 from graphs.backends import Backend, Progress, Recipe, Tuning, get_backend, no_progress
 from graphs.buffers import page_bytes, pages_for, working_bytes
 from graphs.bundle import Bundle
 from graphs.derived import Origin, ensure_derived, locate, origin_here
 from graphs.errors import UserError
+from graphs.priors import Evidence
 from graphs.rig import Rig, rig_pages
 from graphs.runner import Runner
 from graphs.spec import Spec
 from graphs.storage import digest, read_record, write_record
+from graphs.surface import Surface, Timing
 from graphs.weights import all_weights
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 POOL_SHARE = 0.25  # of the memory that is free once the weights are loaded, by default
+_REMEDY = "delete it to have it measured again"
 
 
 class Check(msgspec.Struct, frozen=True):
@@ -33,14 +36,26 @@ class Check(msgspec.Struct, frozen=True):
     baseline_error: float | None = None  # the worst of any program
 
 
+class Footprint(msgspec.Struct, frozen=True):
+    """In bytes, while the profile was taken."""
+
+    weights: int
+    buffers: int  # branches, activations and logits, sized for the largest bucket
+    page: int
+    used: int  # by all of these and the pages that were touched, as the free memory showed it
+
+
 class Profile(msgspec.Struct, frozen=True):
     format_version: int
+    manifest: str  # its hash
     derived: str
     machine: str
     threads: int
-    context: int
-    timings: dict[str, profiler.Timing]
-    baseline_timings: dict[str, profiler.Timing] | None = None
+    context: int  # of `timings`
+    timings: dict[str, Timing]
+    surface: Surface
+    memory: Footprint
+    baseline_timings: dict[str, Timing] | None = None
 
 
 class Prepared(NamedTuple):
@@ -48,6 +63,7 @@ class Prepared(NamedTuple):
     recipe: Recipe
     check: Check
     profile: Profile
+    priors: Sequence[Evidence] = ()
 
     def load(self, kv_tokens: int | None) -> Runner:
         spec = self.recipe.spec
@@ -56,9 +72,13 @@ class Prepared(NamedTuple):
         return Runner(spec, device, pages)
 
 
+def _weight_bytes(spec: Spec) -> int:
+    return sum(weight.nbytes for weight in all_weights(spec).values())
+
+
 def pool_pages(spec: Spec, free_memory: int, kv_tokens: int | None) -> int:
     """At least one full context, and by default no more than all slots could fill."""
-    spare = free_memory - working_bytes(spec) - sum(w.nbytes for w in all_weights(spec).values())
+    spare = free_memory - working_bytes(spec) - _weight_bytes(spec)
     one = pages_for(spec.max_context)
     if kv_tokens is None:
         pages = max(one, min(int(POOL_SHARE * spare) // page_bytes(spec), spec.slots * one))
@@ -95,40 +115,80 @@ def _record_paths(bundle: Bundle, origin: Origin, threads: int) -> tuple[str, Pa
 
 def is_prepared(bundle: Bundle, threads: int) -> bool:
     origin = origin_here(bundle)
-    _, check, profile = _record_paths(bundle, origin, threads)
-    return all(p.exists() for p in (locate(bundle, Path("derived", origin.key)), check, profile))
+    machine, check, profile = _record_paths(bundle, origin, threads)
+    made = locate(bundle, Path("derived", origin.key)).exists() and check.exists()
+    return (
+        made
+        and _valid_profile(profile, (digest(bundle.manifest), origin.key, machine, threads))
+        is not None
+    )
 
 
-def prepare(bundle: Bundle, threads: int, progress: Progress = no_progress) -> Prepared:
+def prepare(
+    bundle: Bundle,
+    threads: int,
+    progress: Progress = no_progress,
+    afresh: profiler.Effort | None = None,
+) -> Prepared:
+    """With `afresh`, a new profile replaces any that there is."""
     origin = origin_here(bundle)
     backend, recipe = get_backend(origin.backend), ensure_derived(bundle, origin, progress)
     machine, check_path, profile_path = _record_paths(bundle, origin, threads)
-    remedy = "delete it to have it measured again"
 
     if not check_path.exists():
         tuning, equality, error = check_backend(backend, recipe, threads, progress)
         worst = compare_with_baseline(backend, recipe, threads, progress)
         check = Check(FORMAT_VERSION, origin.key, machine, tuning, equality, error, worst)
         write_record(check_path, check)
-    check = read_record(check_path, Check, FORMAT_VERSION, remedy)
+    check = read_record(check_path, Check, FORMAT_VERSION, _REMEDY)
 
-    if not profile_path.exists():
-        timings = _time(backend, recipe, threads, check.tuning, progress)
-        baseline = get_backend(backend.BASELINE) if backend.BASELINE else None
-        beside = _time(baseline, recipe, threads, None, progress) if baseline else None
+    subject = (digest(bundle.manifest), origin.key, machine, threads)
+    profile = None if afresh else _valid_profile(profile_path, subject)
+    if profile is None:
+        effort = afresh or profiler.Effort()
+        surface, memory = _measure(backend, recipe, threads, check.tuning, effort, progress)
+        beside = _time_baseline(backend, recipe, threads, progress)
+        timings = profiler.short_timings(surface.cells)
         profile = Profile(
-            FORMAT_VERSION, origin.key, machine, threads, profiler.CONTEXT, timings, beside
+            FORMAT_VERSION, *subject, profiler.CONTEXT, timings, surface, memory, beside
         )
         write_record(profile_path, profile)
-    profile = read_record(profile_path, Profile, FORMAT_VERSION, remedy)
-    return Prepared(backend, recipe, check, profile)
+    return Prepared(backend, recipe, check, profile, priors.read_priors(bundle))
 
 
-def _time(
-    backend: Backend, recipe: Recipe, threads: int, tuning: Tuning | None, progress: Progress
-) -> dict[str, profiler.Timing]:
+def _valid_profile(path: Path, subject: tuple[str, str, str, int]) -> Profile | None:
+    """A profile holds only for the manifest, code, processor and threads that it was taken with."""
+    if not path.exists():
+        return None
+    found = read_record(path, Profile, FORMAT_VERSION, _REMEDY)
+    valid = (found.manifest, found.derived, found.machine, found.threads) == subject
+    return found if valid else None
+
+
+def _measure(
+    backend: Backend,
+    recipe: Recipe,
+    threads: int,
+    tuning: Tuning,
+    effort: profiler.Effort,
+    progress: Progress,
+) -> tuple[Surface, Footprint]:
+    spec, free = recipe.spec, backend.free_memory()
+    short = rig_pages(spec, profiler.rig_tokens(spec.chunk_sizes))
+    pages = max(short, pool_pages(spec, free, effort.reach))
+    with contextlib.closing(backend.load(recipe, pages, threads, tuning)) as device:
+        surface = profiler.measure(Runner(spec, device, pages), progress, effort)
+        used = max(0, free - backend.free_memory())
+    return surface, Footprint(_weight_bytes(spec), working_bytes(spec), page_bytes(spec), used)
+
+
+def _time_baseline(
+    backend: Backend, recipe: Recipe, threads: int, progress: Progress
+) -> dict[str, Timing] | None:
+    if backend.BASELINE is None:
+        return None
     tokens = profiler.rig_tokens(recipe.spec.chunk_sizes)
-    with open_rig(backend, recipe, tokens, threads, tuning) as rig:
+    with open_rig(get_backend(backend.BASELINE), recipe, tokens, threads) as rig:
         return profiler.time_programs(rig, progress)
 
 

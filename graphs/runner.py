@@ -20,6 +20,7 @@ class Cursor(NamedTuple):
     draft_length: int = 0
     rounds: int = 0
     generation: int = 0
+    omitted: int = 0  # tokens before `tokens`. Without penalties, only the last two are needed
 
 
 class Launched(NamedTuple):
@@ -96,7 +97,7 @@ class Runner:
         tokens, seed = cursor.tokens, sampling.seed % 2**64
         sampled = sampling.temperature >= LEAST_TEMPERATURE
         fields: dict[str, float] = {
-            "length": len(tokens),
+            "length": cursor.omitted + len(tokens),
             "draft_length": cursor.draft_length,
             "previous": tokens[max(len(tokens) - 2, 0)],
             "last": tokens[-1],

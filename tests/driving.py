@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import subprocess
 import sys
 from collections import defaultdict
@@ -9,20 +10,21 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from engine.control.policy import make_policy
+from engine.control.names import make_policy
 from engine.core.loop import Core
-from engine.core.messages import Submit
+from engine.core.messages import Limits, Submit
 from graphs.prepared import open_rig, prepare
 
 ENGINE = str(Path(sys.executable).with_name("engine"))
 
 
-def make_core(bundle, policy="off", kv_tokens=None, threads=1):
+def make_core(bundle, policy="off", kv_tokens=None, threads=1, **limits):
+    """By default no step is short of time, so that what it does is the same on any machine."""
     prepared = prepare(bundle, 1)
     prepared = prepared._replace(profile=replace(prepared.profile, threads=threads))
-    return Core(
-        prepared.load(kv_tokens), make_policy(policy, bundle.spec, prepared.profile.timings)
-    )
+    policy = make_policy(policy, bundle.spec, prepared.profile.surface)
+    limits = Limits(**{"max_gap_ms": math.inf} | limits)
+    return Core(prepared.load(kv_tokens), policy, limits=limits)
 
 
 def rig_of(bundle, threads=1):

@@ -1,15 +1,33 @@
 """The flags that several subcommands share."""
 
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
 import click
 
+from engine.control.names import PROPOSERS
+from engine.core.messages import DraftPrefill
 from graphs import host
 from graphs.spec import Format, Numerics
 
 Command = TypeVar("Command", bound=Callable[..., Any])
+
+
+class Positive(click.FloatRange):
+    """click's own range lets NaN through."""
+
+    def __init__(self, most: float = 1e9) -> None:
+        super().__init__(1e-9, most)
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if math.isnan(number := super().convert(value, param, ctx)):
+            self.fail(f"{value!r} is not a number.", param, ctx)
+        return number
+
+    def _describe_range(self) -> str:
+        return f"0<x<={self.max:g}"
 
 
 def numbers(context: click.Context, flag: click.Parameter, text: str | None) -> list[int] | None:
@@ -29,6 +47,27 @@ kv_tokens_flag = click.option(
     "--kv-tokens",
     type=click.IntRange(min=1),
     help="Size of the KV pool; never less than one context.  [default: a quarter of free memory]",
+)
+proposer_flag = click.option(
+    "--proposer",
+    type=click.Choice(PROPOSERS),
+    default="auto",
+    show_default=True,
+    help="Who drafts: the draft model, lookup in the request's own text, or the better of the two.",
+)
+draft_prefill_flag = click.option(
+    "--draft-prefill",
+    type=click.Choice(get_args(DraftPrefill)),
+    default="lazy",
+    show_default=True,
+    help="When the draft model reads a prompt.",
+)
+max_gap_flag = click.option(
+    "--max-gap",
+    "max_gap_ms",
+    type=Positive(),
+    metavar="MS",
+    help="The longest that a stream waits while others are prefilled.  [default: from the profile]",
 )
 
 

@@ -1,5 +1,7 @@
 """Everything that is known about a bundle, gathered without loading it."""
 
+from pathlib import Path
+
 import msgspec
 
 from graphs import prepared
@@ -7,6 +9,7 @@ from graphs.buffers import page_bytes, pages_for, working_bytes
 from graphs.bundle import Bundle, Manifest
 from graphs.derived import Origin, homes, open_derived
 from graphs.storage import read_record
+from graphs.textfiles import read_json_object
 from graphs.weights import weight_bytes
 from plugins.records import PAGE
 
@@ -28,6 +31,13 @@ class Overview(msgspec.Struct):
     profiles: list[prepared.Profile]
 
 
+def _current(home: Path, kind: str) -> list[Path]:
+    """Records in an earlier format belong to an earlier release's derived set, and are left out."""
+    paths = sorted(home.glob(f"measured/*/{kind}-*.json"))
+    earlier = range(prepared.FORMAT_VERSION)
+    return [path for path in paths if read_json_object(path).get("format_version") not in earlier]
+
+
 def gather(bundle: Bundle, verify: bool = False) -> Overview:
     spec, remedy = bundle.spec, "delete it to have it measured again"
     if verify:
@@ -42,11 +52,11 @@ def gather(bundle: Bundle, verify: bool = False) -> Overview:
     for home in homes(bundle):
         for folder in sorted(home.glob("derived/[!.]*")):
             overview.derived.append(open_derived(folder, hashes=verify).origin)
-        for path in sorted(home.glob("measured/*/check-*.json")):
+        for path in _current(home, "check"):
             overview.checks.append(
                 read_record(path, prepared.Check, prepared.FORMAT_VERSION, remedy)
             )
-        for path in sorted(home.glob("measured/*/profile-*.json")):
+        for path in _current(home, "profile"):
             overview.profiles.append(
                 read_record(path, prepared.Profile, prepared.FORMAT_VERSION, remedy)
             )

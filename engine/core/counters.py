@@ -2,18 +2,22 @@
 
 from collections import Counter
 
+from engine.control.acceptance import VERDICT
+
 
 class Counters:
     def __init__(self, deepest: int) -> None:
         self.rounds_by_k: Counter[int] = Counter()
-        self.reached = [0] * deepest
-        self.accepted = [0] * deepest
-        self.tokens = 0
-        self.prefills = 0
+        self.rounds_by_proposer: Counter[str] = Counter()
+        self.prefills = self.dropped = 0
+        self.verdicts = [0] * VERDICT**2  # how many lanes had each
+        self._depths = range(1, deepest + 1)
 
-    def count_lane(self, depth: int, accepted: int, emitted: int) -> None:
-        self.tokens += emitted
-        # Each emitted token within the depth is one draft's verdict. Later drafts had none.
-        for place in range(min(depth, emitted)):
-            self.reached[place] += 1
-            self.accepted[place] += place < accepted
+    @property
+    def reached(self) -> list[int]:
+        return [sum(self.verdicts[depth * VERDICT :]) for depth in self._depths]
+
+    @property
+    def accepted(self) -> list[int]:
+        totals = [sum(self.verdicts[accepted::VERDICT]) for accepted in range(VERDICT)]
+        return [sum(totals[depth:]) for depth in self._depths]

@@ -1,177 +1,166 @@
 """The loop: admit, prefill, plan, replay, publish."""
 
+import math
 import os
 import time
+from collections import Counter
 from collections.abc import Callable
-from typing import NamedTuple
 
-import numpy as np
-
-from engine.control.policy import Load, Policy
+from engine.control.decisions import PLAIN, Action, Load
+from engine.control.policy import Policy
 from engine.core.counters import Counters
-from engine.core.messages import Emitted, Logprob, Pages, Stats
+from engine.core.messages import Emitted, Limits, Pages, Stats
+from engine.core.prefill import Prefiller
+from engine.core.requests import Request
+from engine.core.rounds import Flight, Rounds
 from engine.core.scheduler import Scheduler
-from graphs.runner import Launched, Runner, empty_plan
-from graphs.spec import Bucket, Role
-from plugins.records import Status
+from graphs.runner import Runner
 
-_HORIZON = 256  # a request that may run longer than this is not assumed to
-
-
-class _Flight(NamedTuple):
-    """A round that was launched and is not yet published."""
-
-    bucket: Bucket
-    launched: Launched
-    drafting: list[int]
+_PAGES_A_LANE = 2  # the most that one request can take for a round and the round behind it
 
 
 class Core:
     """A plain object: `process.py` steps one for a server, tests and benchmarks step their own."""
 
     def __init__(
-        self, runner: Runner, policy: Policy, clock: Callable[[], float] = time.perf_counter
+        self,
+        runner: Runner,
+        policy: Policy,
+        clock: Callable[[], float] = time.perf_counter,
+        limits: Limits | None = None,
     ) -> None:
-        self.runner, self.spec, self.policy, self.clock = runner, runner.spec, policy, clock
-        self._flight: _Flight | None = None
-        self.scheduler = Scheduler(runner)
-        self.requests = self.scheduler.requests
+        self.runner, self.spec, self.policy = runner, runner.spec, policy
+        self.limits = limits = limits or Limits()
+        self.scheduler = Scheduler(runner, limits)
         self.counters = Counters(self.spec.ks[-1])
-        self.speculation = True
-        self._plan = empty_plan(self.spec.slots)
+        self.max_gap_ms = policy.costs.gap_ms(limits.max_gap_ms) if policy.costs else math.inf
+        self._prefiller = Prefiller(runner, self.scheduler.pages, self.counters, policy.costs)
+        self._rounds = Rounds(runner, self.scheduler, self.counters, clock)
+        self._speculation, self._action = True, PLAIN
+        self._flight: Flight | None = None
+        self._events: list[Emitted] = []  # published, and not yet handed over
 
     @property
     def idle(self) -> bool:
-        return not (self.scheduler.running or self.scheduler.waiting or self._flight)
+        scheduler = self.scheduler
+        return not (scheduler.running or scheduler.waiting or self._flight or self._events)
+
+    @property
+    def speculation(self) -> bool:
+        return self._speculation
+
+    @speculation.setter
+    def speculation(self, enabled: bool) -> None:
+        if enabled != self._speculation:
+            self._speculation = enabled
+            self.policy.new_epoch()
 
     def step(self) -> list[Emitted]:
-        """At most one prefill chunk for each model, then one round for all who are ready."""
-        requests, scheduler = self.requests, self.scheduler
-        for slot in scheduler.admit():
-            self._load(slot)
-        self._prefill("target", [s for s in scheduler.running if requests.uncached(s, "target")])
-        ready = [s for s in scheduler.running if self._is_ready(s)]
-        if not ready:
-            return self._land()
-
-        eligible = [s for s in ready if self.speculation and requests.entries[s].submit.speculate]
-        k = self.policy.choose(self._describe(ready, eligible)) if eligible else 0
-        behind = [slot for slot in eligible if k and not self._draft_ready(slot)]
-        # A catch-up and a preemption both start from the published tokens, so they wait for them.
-        events = self._land() if behind or scheduler.pages.free < 2 * len(ready) else []
-        ready = [slot for slot in ready if slot in requests.entries]
-        self._prefill("draft", [s for s in behind if s in ready and not requests.draft_ready(s)])
-        drafting = [slot for slot in eligible if k and self._draft_ready(slot)]
-        depths = scheduler.reserve({s: self._depth(s, k) if s in drafting else 0 for s in ready})
-        if not depths:
-            return events + self._land()
-
-        bucket = self.spec.bucket_for(len(depths), k if any(depths.values()) else 0)
-        logprobs = any(requests.entries[s].submit.sampling.logprobs is not None for s in depths)
-        launched = self.runner.launch(bucket, self._fill(bucket, depths, drafting), logprobs)
-        self.counters.rounds_by_k[bucket.k] += 1
-        events += self._land()
-        self._flight = _Flight(bucket, launched, drafting if bucket.drafted else [])
-        for slot, depth in depths.items():
-            requests.ahead[slot] = depth + 1
-        return events if self.runner.device.queues else events + self._land()
-
-    def stats(self) -> Stats:
-        counters, scheduler = self.counters, self.scheduler
-        return Stats(
-            rounds_by_k=dict(sorted(counters.rounds_by_k.items())),
-            reached_by_depth=list(counters.reached),
-            accepted_by_depth=list(counters.accepted),
-            tokens=counters.tokens,
-            preemptions=scheduler.preemptions,
-            running=len(scheduler.running),
-            waiting=len(scheduler.waiting),
-            speculation=self.speculation,
-            pages=Pages(scheduler.pages.total, scheduler.pages.free, cached=0),
-            core_pid=os.getpid(),
-        )
-
-    def _load(self, slot: int) -> None:
-        sampling = self.requests.entries[slot].submit.sampling
-        self.runner.load(slot, sampling, self.requests.next_cursor(slot))
-
-    def _prefill(self, role: Role, behind: list[int]) -> None:
-        """One chunk, for the most urgent of the slots that are behind."""
-        if not behind:
-            return
-        requests, slot = self.requests, behind[0]
-        start, left = int(requests.cached[role][slot]), requests.uncached(slot, role)
-        chunk = self.spec.chunk_for(role, left)
-        end = start + min(left, chunk.size)
-        self.runner.prefill(chunk, slot, start, requests.tokens[slot, start:end])
-        requests.cached[role][slot] = end
-        self.counters.prefills += 1
-        if role == "draft" and requests.draft_ready(slot):
-            self._load(slot)  # so that the device learns the draft's new length
-
-    def _is_ready(self, slot: int) -> bool:
-        """Prefilled, and not sure to end in the round that is in flight."""
-        flying = int(self.requests.ahead[slot] > 0)
-        return not self.requests.uncached(slot, "target") and self._left(slot) > flying
-
-    def _draft_ready(self, slot: int) -> bool:
-        """Once the round in flight is done."""
-        if self._flight and self.requests.ahead[slot]:
-            return slot in self._flight.drafting or self.requests.uncached(slot, "draft") == 0
-        return self.requests.draft_ready(slot)
-
-    def _left(self, slot: int) -> int:
-        return int(self.requests.limit[slot] - self.requests.length[slot])
-
-    def _depth(self, slot: int, k: int) -> int:
-        # The last token of a budget needs no draft: the target emits one of its own.
-        return min(k, self._left(slot) - 1)
-
-    def _describe(self, ready: list[int], eligible: list[int]) -> Load:
-        behind = [slot for slot in eligible if not self._draft_ready(slot)]
-        return Load(
-            requests=len(ready),
-            speculating=len(eligible),
-            backlog=sum(self.requests.uncached(slot, "draft") for slot in behind),
-            horizon=sum(min(self._left(slot), _HORIZON) for slot in ready),
-        )
-
-    def _fill(self, bucket: Bucket, depths: dict[int, int], drafting: list[int]) -> np.ndarray:
-        plan = self._plan[: bucket.batch]
-        plan["slot"][len(depths) :] = -1
-        for lane, (slot, depth) in enumerate(depths.items()):
-            # No host drafts at all is how a lane tells the draft model to leave it alone.
-            plan[lane] = (slot, depth, slot not in drafting, False, 0)
-        return plan
-
-    def _land(self) -> list[Emitted]:
-        """Waits for the round in flight, if there is one, and publishes it."""
-        if self._flight is None:
-            return []
-        (bucket, launched, _), self._flight = self._flight, None
-        requests, events = self.requests, []
-        requests.ahead[:] = 0
-        logprobs = launched.logprobs().reshape(bucket.batch, -1) if launched.logprobs else None
-        for lane, result in enumerate(launched.results().tolist()):
-            slot, generation, status, depth, accepted, count, _, target, draft, tokens = result
-            if slot not in requests.entries or generation != requests.generation[slot]:
-                continue
-            submit, tokens, reported = requests.entries[slot].submit, tokens[:count].tolist(), None
-            requests.publish(slot, tokens, target, draft)
-            if (top := submit.sampling.logprobs) is not None:
-                assert logprobs is not None
-                reported = _report(logprobs[lane, :count], min(top, self.spec.vocab))
-            self.counters.count_lane(depth, accepted, count)
-            if depth and count:
-                self.policy.observe(min(depth, count), accepted)
-            if status != Status.RUNNING:
-                self.scheduler.evict(slot)
-            events.append(Emitted(submit.key, tokens, depth, accepted, status, reported))
+        """Some prefill, then one round for all who are ready. A step that raises can be retried."""
+        try:
+            self._step()
+        except BaseException:
+            self._roll_back()
+            raise
+        events, self._events = self._events, []
         return events
 
+    def _step(self) -> None:
+        self._admit()
+        ready = self._ready()
+        if ready:
+            self._action = (
+                self.policy.choose(ready, self._load(ready)) if self._speculation else PLAIN
+            )
+            ready = self._prepare(ready, self._action)
+        flight = self._rounds.launch(ready, self._action, self.policy.epoch) if ready else None
+        self._land()
+        self._flight = flight
+        # Host drafts are made from published tokens, so no round is queued behind theirs.
+        if flight and (not self.runner.device.queues or flight.proposer == "lookup"):
+            self._land()
 
-def _report(records: np.ndarray, top: int) -> list[Logprob]:
-    return [
-        Logprob(logprob, tokens[:top].tolist(), values[:top].tolist())
-        for logprob, tokens, values in records.tolist()
-    ]
+    def _admit(self) -> None:
+        """Seats newcomers, and prefills those who need it."""
+        mode, policy = self.limits.draft_prefill, self.policy
+        for request in self.scheduler.admit():
+            early = policy.may_draft if mode == "always" else mode == "eligible" and policy.drafting
+            request.with_draft = early and request.speculate and self._speculation
+        self._prefiller.begin_step()
+        if unready := [request for request in self.scheduler.running if not request.prefilled]:
+            self._prefiller.prompts(unready, self._prefill_budget())
+
+    def _ready(self) -> list[Request]:
+        """Prefilled, and not sure to end in the round that is in flight."""
+        running = self.scheduler.running
+        return [r for r in running if r.prefilled and (not r.ahead or r.limit - r.length > 1)]
+
+    def _prepare(self, ready: list[Request], action: Action) -> list[Request]:
+        """Does what must come before a round, and returns who can still take part."""
+        tight = self.scheduler.pages.available < _PAGES_A_LANE * len(ready)
+        behind = self._behind(ready, action)
+        # Each of these starts from the published tokens, so it waits for the round in flight.
+        if self._flight and (tight or behind or action.proposer == "lookup"):
+            self._land()
+            ready, behind = self._ready(), [one for one in behind if one.prefilled and one.backlog]
+        if behind:
+            self._prefiller.drafts(behind, self._prefill_budget())
+        return self.scheduler.reserve(ready) if tight else ready
+
+    def _behind(self, ready: list[Request], action: Action) -> list[Request]:
+        """Whose draft is to catch up now."""
+        if action.proposer == "model":
+            return [r for r in ready if not r.drafting and r.depth and r.speculate and r.backlog]
+        if self.limits.draft_prefill == "always" and self._speculation:
+            chunk = self.spec.chunk_sizes[0]
+            return [one for one in ready if one.with_draft and one.backlog >= chunk]
+        return []
+
+    def _prefill_budget(self) -> float:
+        """What the bound on a stream's gap leaves beside the coming round."""
+        running, costs = self.scheduler.running, self.policy.costs
+        if costs is None or not any(r.prefilled and (r.rounds or r.ahead) for r in running):
+            return math.inf
+        tokens = sum(request.length for request in running)
+        return self.max_gap_ms - costs.longest_round_ms(self._action, len(running), tokens)
+
+    def _load(self, ready: list[Request]) -> Load:
+        scheduler, left_ms = self.scheduler, self.max_gap_ms - self._prefiller.spent_ms
+        waiting, pages = len(scheduler.waiting), scheduler.pages.available
+        return Load(
+            len(scheduler.running) - len(ready), waiting, scheduler.preemptions, pages, left_ms
+        )
+
+    def _land(self) -> None:
+        if flight := self._flight:
+            self._flight = None
+            self.policy.observe(self._rounds.publish(flight, self._events))
+
+    def _roll_back(self) -> None:
+        """What was published stands, and the device is loaded from it again."""
+        self._flight = None
+        for request in self.scheduler.running:
+            request.unload()
+
+    def stats(self) -> Stats:
+        counters, scheduler, costs = self.counters, self.scheduler, self.policy.costs
+        pages = scheduler.pages
+        return Stats(
+            rounds_by_k=dict(sorted(counters.rounds_by_k.items())),
+            rounds_by_proposer=dict(counters.rounds_by_proposer),
+            reached_by_depth=counters.reached,
+            accepted_by_depth=counters.accepted,
+            tokens=scheduler.served,
+            preemptions=scheduler.preemptions,
+            refusals=scheduler.refusals,
+            dropped_results=counters.dropped,
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting),
+            cache_states=dict(Counter(request.state.value for request in scheduler.running)),
+            speculation=self._speculation,
+            saturated=self.policy.saturated,
+            drift=costs.drift() if costs else None,
+            max_gap_ms=self.max_gap_ms if costs else None,
+            pages=Pages(pages.total, pages.free, pages.cached),
+            core_pid=os.getpid(),
+        )

@@ -1,14 +1,27 @@
 """What the front and a core say to each other: msgpack, each message behind its length."""
 
 import struct
+from typing import Literal
 
 import msgspec
 
+from engine.control.decisions import Decision, Drift
 from graphs.sampling import Sampling
+
+DraftPrefill = Literal["always", "eligible", "lazy"]
 
 
 class _Message(msgspec.Struct, frozen=True, array_like=True, tag=True):
     pass
+
+
+class Limits(msgspec.Struct, frozen=True, kw_only=True):
+    """What the scheduler is told, whatever the policy."""
+
+    max_queue: int = 4096
+    max_gap_ms: float | None = None  # None takes it from the profile
+    draft_prefill: DraftPrefill = "lazy"
+    prefix_cache: bool = False  # only for a core that has its device to itself
 
 
 class Start(_Message, frozen=True):
@@ -18,6 +31,8 @@ class Start(_Message, frozen=True):
     policy: str
     threads: int
     kv_tokens: int | None
+    proposer: str = "auto"
+    limits: Limits = Limits()
 
 
 class Submit(_Message, frozen=True):
@@ -40,9 +55,19 @@ class AskStats(_Message, frozen=True):
     """Answered in order."""
 
 
+class AskDecisions(_Message, frozen=True):
+    """Answered in order, among the questions of both kinds."""
+
+
 class Ready(_Message, frozen=True):
     kv_tokens: int
     promise: str
+    max_gap_ms: float
+
+
+class QueueFull(_Message, frozen=True):
+    key: int
+    waiting: int
 
 
 class Refused(_Message, frozen=True):
@@ -57,7 +82,7 @@ class Logprob(msgspec.Struct, frozen=True, array_like=True):
     top_logprobs: list[float]
 
 
-class Emitted(_Message, frozen=True):
+class Emitted(_Message, frozen=True, gc=False):
     """One request's share of one round."""
 
     key: int
@@ -66,6 +91,7 @@ class Emitted(_Message, frozen=True):
     accepted: int
     status: int
     logprobs: list[Logprob] | None
+    cached_tokens: int = 0
 
 
 class Pages(msgspec.Struct, frozen=True):
@@ -76,19 +102,30 @@ class Pages(msgspec.Struct, frozen=True):
 
 class Stats(_Message, frozen=True):
     rounds_by_k: dict[int, int]
+    rounds_by_proposer: dict[str, int]
     reached_by_depth: list[int]  # drafts whose turn came
     accepted_by_depth: list[int]
     tokens: int
     preemptions: int
+    refusals: int
+    dropped_results: int
     running: int
     waiting: int
+    cache_states: dict[str, int]  # of the running requests
     speculation: bool
+    saturated: bool
+    drift: Drift | None
+    max_gap_ms: float | None
     pages: Pages
     core_pid: int
 
 
-Command = Submit | Cancel | SetSpeculation | AskStats
-Event = Ready | Refused | Emitted | Stats
+class Decisions(_Message, frozen=True):
+    decisions: list[Decision]  # the latest last
+
+
+Command = Submit | Cancel | SetSpeculation | AskStats | AskDecisions
+Event = Ready | Refused | Emitted | QueueFull | Stats | Decisions
 
 LENGTH = struct.Struct("<I")
 _encode = msgspec.msgpack.Encoder().encode

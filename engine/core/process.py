@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from engine.control.policy import make_policy
+from engine.control.names import make_policy
 from engine.core import messages
 from engine.core.loop import Core
 from engine.core.messages import Cancel, Command, SetSpeculation, Start, Submit, frame
@@ -39,19 +39,21 @@ class _Link:
 
 def _start(start: Start) -> tuple[Core, messages.Ready]:
     prepared = prepare(Bundle(Path(start.bundle)), start.threads)
-    policy = make_policy(start.policy, prepared.recipe.spec, prepared.profile.timings)
-    runner = prepared.load(start.kv_tokens)
-    ready = messages.Ready(runner.pages * PAGE, prepared.check.equality.promise)
-    return Core(runner, policy), ready
+    spec, surface = prepared.recipe.spec, prepared.profile.surface
+    policy = make_policy(start.policy, spec, surface, prepared.priors, start.proposer)
+    core = Core(prepared.load(start.kv_tokens), policy, limits=start.limits)
+    promise = prepared.check.equality.promise
+    return core, messages.Ready(core.runner.pages * PAGE, promise, core.max_gap_ms)
 
 
 def _serve(link: _Link) -> None:
     received: list[Start | Command] = []
     while not received:
         received = link.receive(wait=True)
-    assert isinstance(received[0], Start)
+    start = received[0]
+    assert isinstance(start, Start)
     try:
-        core, ready = _start(received[0])
+        core, ready = _start(start)
     except (UserError, OSError) as error:
         link.send(frame(messages.Refused(str(error))))
         return
@@ -60,11 +62,14 @@ def _serve(link: _Link) -> None:
     while True:
         for command in link.receive(wait=core.idle):
             if isinstance(command, Submit):
-                core.scheduler.submit(command)
+                if not core.scheduler.submit(command):
+                    link.send(frame(messages.QueueFull(command.key, start.limits.max_queue)))
             elif isinstance(command, Cancel):
                 core.scheduler.cancel(command.key)
             elif isinstance(command, SetSpeculation):
                 core.speculation = command.enabled
+            elif isinstance(command, messages.AskDecisions):
+                link.send(frame(messages.Decisions(list(core.policy.decisions))))
             else:
                 link.send(frame(core.stats()))
         if events := core.step():

@@ -1,78 +1,116 @@
-"""Decides who holds slots and pages: admission in order of priority, and preemption."""
+"""Decides who holds slots and pages: a bounded queue, priority with ageing, and preemption."""
 
 import bisect
+import heapq
 import itertools
+from operator import attrgetter
 
-import numpy as np
-
-from engine.core.messages import Submit
+from engine.core.messages import Limits, Submit
 from engine.core.pages import PageTable
-from engine.core.requests import Requests, Waiting
+from engine.core.requests import Request
 from graphs.buffers import pages_for
 from graphs.runner import Runner
 
+# A request gains one level of priority on newcomers whenever the core has emitted this many tokens.
+# Rejected drafts are not counted, so speculation can neither age a request nor hold it back.
+AGEING_TOKENS = 256
+
 
 class Scheduler:
-    def __init__(self, runner: Runner) -> None:
-        self.requests, self.pages = Requests(runner.spec), PageTable(runner)
-        self.running: list[int] = []  # slots, the most urgent first
-        self.waiting: dict[int, Waiting] = {}  # by key
-        self.preemptions = 0
-        self._queue: list[tuple[int, int, int]] = []  # (priority, arrival, key), sorted
+    def __init__(self, runner: Runner, limits: Limits) -> None:
+        self.pages = PageTable(runner, limits.prefix_cache)
+        self.running: list[Request] = []  # the most urgent first
+        self.waiting: dict[int, Request] = {}  # by key
+        self.served = 0  # tokens emitted: the clock by which requests age
+        self.preemptions = self.refusals = 0
+        self._max_queue, self._max_context = limits.max_queue, runner.spec.max_context
+        self._queue: list[tuple[tuple[int, int], int]] = []  # a heap of (rank, key), some cancelled
+        self._blocked: Request | None = None  # did not fit, and no page has been released since
         self._free_slots = list(reversed(range(runner.spec.slots)))
         self._arrivals = itertools.count()
 
-    def submit(self, submit: Submit) -> None:
-        prompt = np.array(submit.prompt, np.int32)
-        self._enqueue(Waiting(submit.priority, next(self._arrivals), submit, prompt))
+    def submit(self, submit: Submit) -> bool:
+        """False if the queue is full. Those that a free slot awaits do not count against it."""
+        if len(self.waiting) >= self._max_queue + len(self._free_slots):
+            self.refusals += 1
+            return False
+        # All requests age alike, so the order between two never changes, and a heap can hold it.
+        rank = (self.served + AGEING_TOKENS * submit.priority, next(self._arrivals))
+        self._enqueue(Request(submit, self._max_context, rank))
+        return True
 
     def cancel(self, key: int) -> None:
-        if entry := self.waiting.pop(key, None):
-            del self._queue[bisect.bisect_left(self._queue, (entry.priority, entry.arrival, key))]
-        for slot in self.running:
-            if self.requests.entries[slot].submit.key == key:
-                self.evict(slot)
+        if request := self.waiting.pop(key, None):
+            request.finished = True
+            if len(self._queue) > 2 * len(self.waiting):
+                self._queue = [entry for entry in self._queue if entry[1] in self.waiting]
+                heapq.heapify(self._queue)
+        for request in self.running:
+            if request.key == key:
+                self.finish(request)
                 return
 
-    def admit(self) -> list[int]:
-        """Seats waiting requests, strictly in order, and returns their slots."""
+    def admit(self) -> list[Request]:
+        """Seats waiting requests, strictly in order, in place of less urgent ones if need be."""
         admitted = []
-        while self._queue and self._free_slots:
-            entry = self.waiting[self._queue[0][2]]
-            # A spare page for each running request keeps a newcomer from being preempted at once.
-            if pages_for(len(entry.tokens)) + len(self.running) > self.pages.free:
+        while self.waiting:
+            while self._queue[0][1] not in self.waiting:
+                heapq.heappop(self._queue)
+            first = self.waiting[self._queue[0][1]]
+            if self._free_slots and first is not self._blocked and self._seat(first):
+                admitted.append(first)
+            elif self.running and _displaces(first, self.running[-1]):
+                self._preempt(self.running[-1])
+            else:
                 break
-            del self.waiting[self._queue.pop(0)[2]]
-            slot = self._free_slots.pop()
-            self.requests.seat(slot, entry)
-            self.pages.grow(slot, len(entry.tokens))
-            bisect.insort(self.running, slot, key=lambda slot: self.requests.entries[slot][:2])
-            admitted.append(slot)
         return admitted
 
-    def reserve(self, depths: dict[int, int]) -> dict[int, int]:
-        """Finds pages for a round, and returns the depths that fit, by slot.
+    def reserve(self, ready: list[Request]) -> list[Request]:
+        """Finds a page for each one's next token, preempting for it. Returns who is left.
 
-        Every request's next token comes before anyone's drafts, so speculation preempts nobody.
+        Drafts get their pages afterwards, from what remains, so speculation preempts nobody.
         """
-        longest = np.minimum(self.requests.length + self.requests.ahead, self.requests.limit)
-        deepest = {s: min(longest[s] + d, self.requests.limit[s]) for s, d in depths.items()}
-        for slot in depths:
-            while slot in self.running and not self.pages.grow(slot, longest[slot]):
-                self._enqueue(self.evict(self.running[-1]))
-                self.preemptions += 1
-        return {
-            slot: depth if self.pages.grow(slot, deepest[slot]) else 0
-            for slot, depth in depths.items()
-            if slot in self.requests.entries
-        }
+        for request in ready:
+            while request.slot >= 0 and not self.pages.grow(request, request.length):
+                self._preempt(self.running[-1])
+        return [request for request in ready if request.slot >= 0]
 
-    def evict(self, slot: int) -> Waiting:
-        self.running.remove(slot)
-        self.pages.release(slot)
-        self._free_slots.append(slot)
-        return self.requests.unseat(slot)
+    def finish(self, request: Request, spoilt: bool = False) -> None:
+        self._unseat(request, spoilt)
+        request.finished = True
 
-    def _enqueue(self, entry: Waiting) -> None:
-        self.waiting[entry.submit.key] = entry
-        bisect.insort(self._queue, (entry.priority, entry.arrival, entry.submit.key))
+    def _seat(self, request: Request) -> bool:
+        pages, counted = self.pages, request.cached_tokens
+        pages.reuse(request)
+        # A spare page for each running request keeps a newcomer from being preempted at once.
+        if pages_for(request.length) - len(request.pages) + len(self.running) > pages.available:
+            pages.release(request)
+            self._blocked, request.cached_tokens = request, counted
+            return False
+        pages.grow(request, request.length)
+        del self.waiting[heapq.heappop(self._queue)[1]]
+        request.slot = self._free_slots.pop()
+        bisect.insort(self.running, request, key=attrgetter("rank"))
+        return True
+
+    def _preempt(self, request: Request) -> None:
+        self._unseat(request)
+        request.preempted = True
+        self.preemptions += 1
+        self._enqueue(request)
+
+    def _unseat(self, request: Request, spoilt: bool = False) -> None:
+        self.running.remove(request)
+        self.pages.release(request, spoilt)
+        self._free_slots.append(request.slot)
+        request.slot, request.prefilled, self._blocked = -1, False, None
+        request.unload()
+
+    def _enqueue(self, request: Request) -> None:
+        self.waiting[request.key] = request
+        heapq.heappush(self._queue, (request.rank, request.key))
+
+
+def _displaces(waiting: Request, running: Request) -> bool:
+    """Age alone evicts nobody, but it does protect from eviction."""
+    return waiting.priority < running.priority and waiting.rank < running.rank

@@ -23,7 +23,7 @@ class Answer:
         self.prompt_tokens = prompt_tokens
         self.tokens: list[int] = []
         self.logprobs: list[Logprob] = []
-        self.rounds = self.drafted = self.accepted = 0
+        self.rounds = self.drafted = self.accepted = self.cached_tokens = 0
         self.finish_reason: str | None = None
 
     @property
@@ -41,6 +41,7 @@ class Answer:
                 break
         kept = len(self.tokens) - start
         self.logprobs += (event.logprobs or [])[:kept]
+        self.cached_tokens = event.cached_tokens
         self.rounds += 1
         self.drafted += event.drafted
         self.accepted += min(event.accepted, kept)

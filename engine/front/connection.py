@@ -4,7 +4,7 @@ import asyncio
 from functools import partial
 from typing import Protocol
 
-from engine.core.messages import Stats
+from engine.core.messages import AskDecisions, AskStats, Decisions, Stats
 from engine.front import protocol
 from engine.front.answer import Delta
 from engine.front.errors import RequestError, invalid
@@ -93,9 +93,10 @@ class Connection:
             body = protocol.read_body(line, envelope)
             if isinstance(body, Request):
                 await self._start(body)
-            elif isinstance(body, protocol.StatsOp):
+            elif isinstance(body, protocol.StatsOp | protocol.DecisionsOp):
                 self._unanswered += 1
-                core.ask_stats(partial(self._on_stats, id))
+                question = AskStats() if isinstance(body, protocol.StatsOp) else AskDecisions()
+                core.ask(question, partial(self._on_report, id))
             elif isinstance(body, protocol.SpeculationOp):
                 core.set_speculation(body.enabled)
                 self._send(protocol.speculation_line(id, body.enabled))
@@ -133,8 +134,8 @@ class Connection:
         if generation.finished:
             self._land(generation)
 
-    def _on_stats(self, id: Id, stats: Stats) -> None:
-        self._send(protocol.stats_line(id, stats))
+    def _on_report(self, id: Id, report: Stats | Decisions) -> None:
+        self._send(protocol.report_line(id, report))
         self._unanswered -= 1
         self._landed.set()
 

@@ -11,7 +11,17 @@ from collections.abc import Callable
 import msgspec
 
 from engine.core import messages
-from engine.core.messages import Emitted, Event, Ready, Refused, Start, Stats, frame
+from engine.core.messages import (
+    Decisions,
+    Emitted,
+    Event,
+    QueueFull,
+    Ready,
+    Refused,
+    Start,
+    Stats,
+    frame,
+)
 from graphs.errors import UserError
 from graphs.sampling import Sampling
 from plugins.records import Status
@@ -25,8 +35,8 @@ class CoreClient(asyncio.Protocol):
         self._buffer = bytearray()
         self._decode = msgspec.msgpack.Decoder(Event).decode
         self._keys = itertools.count()
-        self._listeners: dict[int, Callable[[Emitted], None]] = {}
-        self._asking: deque[Callable[[Stats], None]] = deque()
+        self._listeners: dict[int, Callable[[Emitted | QueueFull], None]] = {}
+        self._asking: deque[Callable[[Stats | Decisions], None]] = deque()
 
     async def start(self, start: Start) -> None:
         """Returns at once; `ready` tells when the core takes requests."""
@@ -59,7 +69,7 @@ class CoreClient(asyncio.Protocol):
         sampling: Sampling,
         speculate: bool,
         priority: int,
-        listener: Callable[[Emitted], None],
+        listener: Callable[[Emitted | QueueFull], None],
     ) -> int:
         key = next(self._keys)
         self._listeners[key] = listener
@@ -74,9 +84,13 @@ class CoreClient(asyncio.Protocol):
     def set_speculation(self, enabled: bool) -> None:
         self._send(messages.SetSpeculation(enabled))
 
-    def ask_stats(self, listener: Callable[[Stats], None]) -> None:
+    def ask(
+        self,
+        question: messages.AskStats | messages.AskDecisions,
+        listener: Callable[[Stats | Decisions], None],
+    ) -> None:
         self._asking.append(listener)
-        self._send(messages.AskStats())
+        self._send(question)
 
     def _send(self, command: messages.Command) -> None:
         if not self._transport.is_closing():
@@ -85,13 +99,13 @@ class CoreClient(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         self._buffer += data
         for event in map(self._decode, messages.unframe(self._buffer)):
-            if isinstance(event, Emitted):
+            if isinstance(event, Emitted | QueueFull):
                 listener = self._listeners.get(event.key)
-                if event.status != Status.RUNNING:
+                if isinstance(event, QueueFull) or event.status != Status.RUNNING:
                     self._listeners.pop(event.key, None)
                 if listener:
                     listener(event)
-            elif isinstance(event, Stats):
+            elif isinstance(event, Stats | Decisions):
                 self._asking.popleft()(event)
             elif isinstance(event, Refused):
                 self.ready.set_exception(UserError(event.message))

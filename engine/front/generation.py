@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 
-from engine.core.messages import Emitted
+from engine.core.messages import Emitted, QueueFull
 from engine.front.answer import Answer, Delta
 from engine.front.core_client import CoreClient
 from engine.front.detokenizer import Detokenizer
@@ -42,7 +42,11 @@ class Generation:
     def elapsed_ms(self) -> float:
         return round(1000 * (time.monotonic() - self._started), 3)
 
-    def receive(self, event: Emitted) -> None:
+    def receive(self, event: Emitted | QueueFull) -> None:
+        if isinstance(event, QueueFull):
+            message = f"{event.waiting} requests are waiting; try later, or raise --max-queue"
+            self.fail(RequestError("queue_full", message))
+            return
         if event.status == Status.BROKEN:
             self.fail(RequestError("non_finite", "the model gave logits that are not finite"))
             return

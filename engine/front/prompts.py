@@ -62,9 +62,17 @@ class Prompts:
         return [originals.get(token, token) for token in tokens]
 
     def _encode(self, tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
-        # The batch call is the one that releases the GIL.
         self._refuse_if_hopeless(len(text))
-        return list(tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids)
+        try:
+            # The batch call is the one that releases the GIL.
+            [encoded] = tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except (
+            BaseException
+        ) as error:  # it raises a bare Exception, and a Rust panic is not even that
+            raise invalid(f"the tokenizer cannot encode this text: {str(error)[:300]}") from error
+        return list(encoded.ids)
 
     def _refuse_if_hopeless(self, characters: int) -> None:
         """Spares the tokenizer a text that could not fit even in the longest tokens."""

@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from engine.core.messages import Stats
+from engine.core.messages import Decisions, Stats
 from engine.front.answer import Delta
 from engine.front.errors import RequestError, invalid
 from engine.front.generation import Generation
@@ -25,6 +25,10 @@ class StatsOp(_Control, tag="stats"):
     pass
 
 
+class DecisionsOp(_Control, tag="decisions"):
+    pass
+
+
 class SpeculationOp(_Control, tag="speculation"):
     enabled: bool
 
@@ -36,9 +40,11 @@ class Envelope(msgspec.Struct):
     op: str | None = None
 
 
+Control = CancelOp | StatsOp | DecisionsOp | SpeculationOp
+
 _decode_envelope = msgspec.json.Decoder(Envelope).decode
 _decode_request = msgspec.json.Decoder(Request).decode
-_decode_control = msgspec.json.Decoder(CancelOp | StatsOp | SpeculationOp).decode
+_decode_control = msgspec.json.Decoder(Control).decode
 
 
 def read_envelope(line: bytes) -> Envelope:
@@ -50,7 +56,7 @@ def read_envelope(line: bytes) -> Envelope:
         raise RequestError("invalid_json", f"the line is not valid JSON: {error}") from error
 
 
-def read_body(line: bytes, envelope: Envelope) -> Request | CancelOp | StatsOp | SpeculationOp:
+def read_body(line: bytes, envelope: Envelope) -> Request | Control:
     try:
         return _decode_request(line) if envelope.op is None else _decode_control(line)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
@@ -69,8 +75,10 @@ def delta_line(id: Id, delta: Delta) -> bytes:
     return _line(id, delta=delta.text, token_ids=delta.tokens)
 
 
-def stats_line(id: Id, stats: Stats) -> bytes:
-    return _line(id, stats=msgspec.structs.asdict(stats))
+def report_line(id: Id, report: Stats | Decisions) -> bytes:
+    if isinstance(report, Decisions):
+        return _line(id, decisions=report.decisions)
+    return _line(id, stats=msgspec.structs.asdict(report))
 
 
 def speculation_line(id: Id, enabled: bool) -> bytes:
@@ -89,7 +97,7 @@ def last_line(generation: Generation) -> bytes:
         "usage": {
             "prompt_tokens": answer.prompt_tokens,
             "completion_tokens": len(answer.tokens),
-            "cached_tokens": 0,
+            "cached_tokens": answer.cached_tokens,
         },
         "speculation": {
             "rounds": answer.rounds,

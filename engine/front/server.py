@@ -79,7 +79,8 @@ async def serve(bundle: Bundle, start: Start, address: str | None) -> None:
         )
         print(
             f"ready on {where}: {bundle.spec.target.name}, {bundle.manifest.source.backend}, "
-            f"policy {start.policy}, {ready.promise}, {ready.kv_tokens} KV tokens",
+            f"policy {start.policy}, {ready.promise}, {ready.kv_tokens} KV tokens, "
+            f"gaps up to {ready.max_gap_ms:.0f} ms",
             file=sys.stderr,
             flush=True,
         )

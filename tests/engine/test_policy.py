@@ -1,82 +1,230 @@
-"""The controller, with no model: made-up timings and a coin for acceptance."""
+"""The controller, with no model: the real loop on made-up timings, and a coin for acceptance."""
 
+import copy
 from collections import Counter
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
-from engine.control.acceptance import Acceptance
-from engine.control.policy import Adaptive, Load, fixed_k
+from engine.control.acceptance import VERDICT, Acceptance, History
+from engine.control.names import read_policy, split_policies
 from graphs.errors import UserError
-from graphs.profiler import Timing
-from tools.selftest.models import TINY, make_spec
+from graphs.priors import Evidence
+from graphs.sampling import Sampling
+from graphs.surface import Cost
+from tests.simulated import SPEC, record_replays, script, scripts, simulation, surface
 
-SPEC = make_spec(TINY, TINY, batches=(1, 4, 8), ks=(0, 1, 2, 3, 5), chunk_sizes=(64,))
-
-
-def round_ms(batch, k, draft_ms):
-    """Four rows cost what one does, and then each costs."""
-    return max(60, 15 * batch * (k + 1)) + draft_ms * k
+GREEDY, SAMPLED = Sampling(max_tokens=1), Sampling(max_tokens=1, temperature=1)
+NOISE = np.random.default_rng(0).normal(0, 0.05, 50)
 
 
-def adaptive(draft_ms=5):
-    times = {b.name: round_ms(b.batch, b.k, draft_ms) for b in SPEC.buckets}
-    times["prefill-draft-64"] = 64
-    return Adaptive(SPEC, {name: Timing(ms, ms, ms, 1) for name, ms in times.items()})
+def goodput(policy, work, concurrency=1, profile=None):
+    return simulation(policy, work, profile).closed_loop(concurrency).goodput
 
 
-def simulate(policy, rounds, rate, requests=lambda round: 1):
-    random, chosen = np.random.default_rng(0), []
-    for round in range(rounds):
-        count = requests(round)
-        chosen.append(policy.choose(Load(count, count, backlog=0, horizon=100 * count)))
-        for _ in range(count if chosen[-1] else 0):
-            policy.observe(chosen[-1], int(np.cumprod(random.random(chosen[-1]) < rate).sum()))
-    return chosen
+def rounds(programs):
+    return [int(name.rpartition("k")[2]) for name in programs if "prefill" not in name]
 
 
-@pytest.mark.parametrize(("rate", "batch", "best"), [(0.8, 1, 3), (0.8, 8, 0), (0.0, 1, 0)])
-def test_it_settles_on_the_k_that_pays_best(rate, batch, best):
-    chosen = simulate(adaptive(), 600, rate, lambda round: batch)
-    assert Counter(chosen[100:])[best] > 350
+@pytest.mark.parametrize(("rate", "concurrency"), [(0.5, 1), (0.9, 1), (0.7, 2), (0.6, 8)])
+def test_it_comes_close_to_the_best_fixed_k(rate, concurrency):
+    work = scripts(16, rate)
+    best = max(goodput(f"fixed:{k}", work, concurrency) for k in SPEC.ks)
+    assert goodput("adaptive", work, concurrency) > 0.97 * best
 
 
-def test_a_useless_draft_costs_under_three_percent():
-    chosen = simulate(adaptive(draft_ms=20), 3000, rate=0.0)
-    assert sum(round_ms(1, k, 20) for k in chosen) < 1.03 * 60 * 3000
+@pytest.mark.parametrize("concurrency", [1, 4])
+def test_a_useless_draft_costs_under_three_percent(concurrency):
+    work, profile = scripts(32, 0.0), surface(draft_ms=20)
+    ours, plain = (goodput(name, work, concurrency, profile) for name in ("adaptive", "off"))
+    assert 0.97 * plain < ours < plain
 
 
 def test_a_perfect_draft_that_costs_as_much_as_its_target_is_never_run():
-    assert set(simulate(adaptive(draft_ms=60), 500, rate=1.0)) == {0}
+    run = simulation("adaptive", scripts(5, 1.0), surface(draft_ms=52))
+    programs = record_replays(run.device)
+    run.closed_loop(1)
+    assert not any("draft" in name for name in programs)
 
 
-def test_it_notices_when_drafts_get_better():
-    policy = adaptive()
-    assert simulate(policy, 300, rate=0.0).count(0) > 200
-    assert simulate(policy, 300, rate=0.9)[-100:].count(0) == 0
+@pytest.mark.parametrize("concurrency", [1, 2])
+def test_it_notices_when_drafts_get_better(concurrency):
+    run = simulation("adaptive", scripts(20, 0.0) + scripts(16, 0.9))
+    programs = record_replays(run.device)
+    run.closed_loop(concurrency, 20)
+    assert rounds(programs)[-500:].count(0) > 450
+    run.closed_loop(concurrency)
+    assert rounds(programs)[-100:].count(0) < 15
 
 
 def test_a_batch_that_keeps_crossing_a_threshold_does_not_make_k_flap():
-    times = {b.name: 60 + (4 if b.batch <= 4 else 70) * b.k for b in SPEC.buckets}
-    times["prefill-draft-64"] = 64
-    policy = Adaptive(SPEC, {name: Timing(ms, ms, ms, 1) for name, ms in times.items()})
-    chosen = simulate(policy, 600, 0.7, lambda round: 5 if round % 3 == 2 else 4)
-    assert np.count_nonzero(np.diff(chosen)) <= 10
+    costs = {
+        b.name: Cost(60 + (4 if b.batch <= 4 else 70) * b.k, 0, 0, 2**20) for b in SPEC.buckets
+    }
+    profile = replace(surface(), costs=surface().costs | costs)
+    work = scripts(4, 0.7, length=4000) + scripts(200, 0.7, length=1, prompt=1)
+    run = simulation("adaptive@model", work, profile)
+    programs = record_replays(run.device)
+    for step in range(600):
+        for _ in range(4 if step == 0 else step % 3 == 2):
+            run.submit()
+        run.step()
+    assert np.count_nonzero(np.diff(rounds(programs))) <= 10
+    assert not any(name.startswith("draft") and name.endswith("k0") for name in programs)
 
 
 def test_a_long_catch_up_is_not_paid_for_a_short_answer():
-    assert adaptive().choose(Load(1, 1, backlog=4000, horizon=5)) == 0
-    assert adaptive().choose(Load(1, 1, backlog=40, horizon=200)) > 0
+    for prompt, length, drafts in ((3000, 12, False), (40, 200, True)):
+        run = simulation("adaptive", [script(0.9, length, prompt)]).closed_loop(1)
+        assert bool(run.core.counters.reached[0]) == drafts
+
+
+def test_priors_decide_the_first_round():
+    for accepted, first in ((5, "none"), (95, "model")):
+        priors = [Evidence("model", False, [accepted] * 5, [100 - accepted] * 5)]
+        run = simulation("adaptive", [script(0.5)], priors=priors).closed_loop(1, 0)
+        run.submit()
+        run.step()
+        assert run.core.policy.decisions[0].proposer == first
+
+
+def test_each_request_goes_as_deep_as_pays_for_it():
+    run = simulation("adaptive", [script(0.95, 3000), script(0.05, 3000)])
+    run.submit(), run.submit()
+    depths = Counter()
+    for _ in range(300):
+        depths.update({event.key: event.drafted for event in run.step()})
+    assert depths[0] > 3 * 300 and depths[1] < 0.5 * 300
+
+
+def test_lookup_serves_a_copy_and_the_model_serves_the_rest():
+    run = simulation("adaptive", [script(0.8, 200, copied=True), script(0.8, 200)])
+    copying = run.closed_loop(1, 1).core.stats().rounds_by_proposer
+    assert copying["lookup"] > 4 * copying.get("model", 0)
+    after = run.closed_loop(1).core.stats().rounds_by_proposer
+    assert after["lookup"] == copying["lookup"] and after["model"] > 50
+
+
+def test_outside_the_profiles_support_k_is_0_and_the_decision_says_why():
+    run = simulation("adaptive", [script(0.9, 300)], surface(reach=200))
+    run.submit()
+    while run.flying:
+        before = 40 + len(run.served[0].tokens)
+        [event] = run.step()
+        assert bool(event.drafted) == (before <= 200)
+    plain, *others = run.core.policy.decisions[-1].candidates
+    assert plain.refused is None and len(others) == 4
+    assert {one.refused for one in others} == {"outside the profile's support"}
+    assert all(one.tokens_low <= one.tokens and one.ms <= one.ms_high for one in others)
+
+
+def test_drafts_that_memory_cannot_hold_are_not_feasible():
+    run = simulation("adaptive", scripts(2, 0.9, length=60), pages=8).closed_loop(2)
+    reasons = {c.refused for one in run.core.policy.decisions for c in one.candidates}
+    assert "too few pages" in reasons
+    assert [one.tokens for one in run.served] == [script(0.9, 60).answer] * 2
+
+
+def drifted(slowdown):
+    run = simulation("adaptive@model", scripts(24, 0.8), surface(residuals=NOISE))
+    programs = record_replays(run.device)
+    assert run.closed_loop(1, 6).core.stats().drift.verdict == "steady"
+    run.device.slowdown = slowdown
+    return run.closed_loop(1).core.stats().drift, rounds(programs)[-200:]
+
+
+def test_a_machine_that_is_slower_all_over_changes_no_choice():
+    drift, ks = drifted(lambda program: 2)
+    assert drift.verdict == "slower" and drift.time_ratio == pytest.approx(2, rel=0.1)
+    assert ks.count(0) < 20
+
+
+def test_a_profile_that_ranks_wrongly_is_overruled():
+    drift, ks = drifted(lambda program: 4 if program.startswith("draft") else 1)
+    assert drift.verdict == "misranked" and drift.time_ratio == pytest.approx(1, rel=0.15)
+    assert all(name.startswith("draft") for name in drift.misranked) and ks.count(0) > 180
+
+
+def test_saturation_raises_the_bar_until_the_queue_drains():
+    run, seen = simulation("adaptive", scripts(120, 0.8, length=30)), set()
+    for _ in range(120):
+        run.submit()
+        for _ in range(2):
+            run.step()
+    assert run.core.stats().saturated
+    while run.flying:
+        run.step()
+        seen.add(run.core.policy.saturated)
+    calm = simulation("adaptive", scripts(40, 0.8, length=30)).closed_loop(8)
+    assert not calm.core.stats().saturated and True in seen
+
+
+def test_a_round_from_an_earlier_epoch_is_published_and_teaches_nothing():
+    run = simulation("adaptive@model", [script(0.9)])
+    run.device.queues = True
+    run.submit()
+    for _ in range(6):
+        run.step()
+    [request], costs = run.core.scheduler.running, run.core.policy.costs
+
+    def known():
+        return copy.deepcopy([request.history.verdicts, costs.drift(), costs._run])
+
+    before, run.core.speculation = known(), False
+    [event] = run.step()
+    assert event.drafted and event.tokens and known() == before
+
+
+def test_a_schedule_takes_k_from_the_batch():
+    run = simulation("schedule:1-2=5,3-4=1", scripts(12, 0.8, prompt=1))
+    programs = record_replays(run.device)
+    run.closed_loop(6, 6).closed_loop(4, 4).closed_loop(2)
+    usual = [name for name, count in Counter(programs).items() if count > 10]
+    assert {"round-b8-k0", "draft-b4-k1", "draft-b2-k5"} <= set(usual)
+    assert not any(name.startswith("draft-b8") for name in programs)
+
+
+def rates_after(acceptance, sampling, verdicts, length=100):
+    history = History(2)
+    history.verdicts += [judged * VERDICT + accepted for judged, accepted in verdicts]
+    return acceptance.update(history, sampling, length)
 
 
 def test_a_depth_is_judged_only_by_the_drafts_that_reached_it():
-    acceptance = Acceptance()
-    for round in range(1000):
-        acceptance.observe(2, 2 * (round % 2))  # half pass the first, and all of those the second
-    assert acceptance.expected_tokens(2) == pytest.approx([1, 1.5, 2], abs=0.06)
+    rates = rates_after(Acceptance("model", 2), GREEDY, [(2, 0), (2, 2)] * 500)
+    assert rates.mean == pytest.approx([0.5, 1], abs=0.02) and rates.low[0] < rates.mean[0]
 
 
-@pytest.mark.parametrize("name", ["fixed:4", "fixed:", "fixed:-1", "fixed:²", "on", ""])
-def test_a_policy_that_cannot_run_is_refused(name):
-    with pytest.raises(UserError, match=r"no K=4|no policy"):
-        fixed_k(name, SPEC)
+def test_a_segment_has_its_own_rate_and_a_new_one_starts_from_its_parent():
+    acceptance = Acceptance("model", 2)
+    rates_after(acceptance, GREEDY, [(1, 1)] * 270 + [(1, 0)] * 30)
+    rates_after(acceptance, SAMPLED, [(1, 1)] * 90 + [(1, 0)] * 210)
+    unseen = replace(SAMPLED, rejection=True)
+    found = [rates_after(acceptance, one, []).mean[0] for one in (GREEDY, SAMPLED, unseen)]
+    assert found == pytest.approx([0.9, 0.3, 0.6], abs=0.02)
+    assert rates_after(acceptance, GREEDY, [], 5000).mean[0] == pytest.approx(0.9, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("name", "named"),
+    [
+        ("fixed:4", "no K=4"),
+        *((name, "no policy") for name in ("fixed:", "fixed:-1", "fixed:²", "on", "")),
+        ("fixed:" + "9" * 5000, "no policy"),
+        ("adaptive@oracle", "no proposer"),
+        ("schedule:", "not a range"),
+        ("schedule:1-2=4", "no K=4"),
+        ("schedule:3-1=1", "upwards"),
+        ("schedule:0=1", "upwards"),
+        ("schedule:1-4=1,4-8=2", "overlaps"),
+    ],
+)
+def test_a_policy_that_cannot_run_is_refused(name, named):
+    with pytest.raises(UserError, match=named):
+        read_policy(name, SPEC)
+
+
+def test_a_list_of_policies_may_hold_a_schedule():
+    found = split_policies("off, schedule:1-2=5, 3-8=1@lookup,fixed:3,off")
+    assert found == ["off", "schedule:1-2=5,3-8=1@lookup", "fixed:3"]

@@ -26,7 +26,7 @@ def test_a_stream_adds_up_to_its_last_line(bundle):
     request = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 30, "logprobs": 2}
     request |= {"temperature": 0.7, "seed": 1, "ignore_eos": True, "stop": None}
     lines = [request | {"id": "a", "stream": True}, request | {"id": 7, "speculate": False}]
-    replies = serve_lines(bundle.path, lines, "--policy", "fixed:3")
+    replies = serve_lines(bundle.path, lines, "--policy", "fixed:3", "--no-prefix-cache")
     last, plain = replies["a"][-1], replies[7][0]
     assert outcome(replies["a"]) == outcome(replies[7])
     assert last["text"] == BYTES.decode(last["token_ids"]) and last["finish_reason"] == "length"
@@ -149,7 +149,33 @@ def test_control_lines(bundle):
     assert replies["a"][1]["finish_reason"] == "cancelled"
     assert replies["b"][0]["speculation"]["drafted"] == 0
     stats = replies["t"][0]["stats"]
-    assert stats["pages"]["free"] == stats["pages"]["total"] and stats["preemptions"] == 0
+    pages = stats["pages"]
+    assert pages["free"] + pages["cached"] == pages["total"] and stats["preemptions"] == 0
+
+
+def test_a_server_reports_its_cache_its_decisions_and_a_full_queue(bundle):
+    with running_server(bundle.path, "--max-queue", 0, "--proposer", "lookup") as (server, _):
+
+        def ask(*lines):
+            print(as_lines(*lines), end="", file=server.stdin, flush=True)
+            return [json.loads(server.stdout.readline()) for _ in lines]
+
+        request = ENDLESS | {"prompt": "abc" * 14, "max_tokens": 20}
+        first, second = ask(request) + ask(request)
+        assert [one["usage"]["cached_tokens"] for one in (first, second)] == [0, 32]
+        assert first["token_ids"] == second["token_ids"]
+        decisions, stats = ask({"op": "decisions"}, {"op": "stats"})
+        assert decisions["decisions"][-1]["candidates"][0]["proposer"] == "none"
+        assert "model" not in stats["stats"]["rounds_by_proposer"]
+
+        # While the core is stopped, six requests pile up for its four slots.
+        os.kill(stats["stats"]["core_pid"], signal.SIGSTOP)
+        server.stdin.write(as_lines(*(request | {"id": id} for id in range(6))))
+        ask({"op": "speculation", "enabled": True})
+        os.kill(stats["stats"]["core_pid"], signal.SIGCONT)
+        replies = [json.loads(server.stdout.readline()) for _ in range(6)]
+        refused = {one["id"]: one["error"]["code"] for one in replies if "error" in one}
+        assert refused == {4: "queue_full", 5: "queue_full"}
 
 
 def test_more_requests_than_may_be_in_flight_are_all_answered(bundle):

@@ -141,3 +141,12 @@ def test_a_request_overrides_the_checkpoints_defaults(defaults, options, expecte
     text = msgspec.structs.replace(bundle.text, defaults=defaults)
     sampling = make_sampling(Request(prompt="a", **options), bundle.spec, text)
     assert (sampling.temperature, sampling.top_k, sampling.rejection) == expected
+
+
+def test_a_text_that_the_tokenizer_cannot_encode_is_the_requests_error(bundle):
+    prompts = Prompts(bundle)
+    prompts.tokenizer = Tokenizer(models.WordLevel({"a": 0}, unk_token="missing"))
+    chat = msgspec.convert({"messages": [{"role": "user", "content": "b"}]}, Request)
+    for request in (Request(prompt="b"), Request(prompt="\ud800"), chat):
+        with pytest.raises(RequestError, match="the tokenizer cannot encode"):
+            prompts.encode_request(request)

@@ -48,8 +48,10 @@ def test_serve_builds_a_model_once_whatever_is_in_the_working_folder(target, tmp
         (["serve", "BUNDLE", "--threads", "1", "--kv-tokens", 10**13], "lower --kv-tokens"),
         (["build", "MODEL", "-o", "b", "--backend", "tpu"], "no back end 'tpu'"),
         (["build", "MODEL", "-o", "b", "--arch", "sm_75"], "sm_80 or later"),
-        (["build", "MODEL", "-o", "b", "--arch", "sm_90", "--weights", "int8"], "no int8 weights"),
+        (["build", "MODEL", "-o", "b", "--backend", "cpu", "--numerics", "fast"], "cuBLAS"),
         (["build", "MODEL", "-o", "b", "--batch", "0"], "--batch"),
+        (["build", "MODEL", "-o", "b", "--k", "5", "--max-context", "6"], "context of 7 tokens"),
+        (["serve", "BUNDLE", "--threads", "1", "--max-gap", "1e-6"], "--max-gap cannot be under"),
         (["bench", "BUNDLE", "--prompts", "nowhere"], "cannot read nowhere"),
     ],
 )

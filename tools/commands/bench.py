@@ -5,7 +5,8 @@ from pathlib import Path
 
 import click
 
-from engine.control.policy import Fixed, fixed_k, make_policy
+from engine.control.names import make_policy, read_policy, split_policies
+from engine.control.policy import Fixed
 from engine.front.prompts import Prompts
 from graphs.bundle import Bundle
 from graphs.prepared import prepare
@@ -52,9 +53,9 @@ def bench(
 ) -> None:
     """Measure latency and goodput under each policy, with the arms interleaved."""
     bundle = Bundle(path)
-    spec, names = bundle.spec, list(dict.fromkeys(name.strip() for name in policies.split(",")))
+    spec, names = bundle.spec, split_policies(policies)
     for name in names:
-        fixed_k(name, spec)
+        read_policy(name, spec)
     if not all(1 <= level <= 4096 for level in concurrency):
         raise click.BadParameter("each must be from 1 to 4096", param_hint="--concurrency")
     if json_path:
@@ -78,7 +79,10 @@ def bench(
             # Untimed, so that no arm pays for the first touch of memory.
             Arm("warm-up", 1, runner, Fixed(0)).run([(work[0][0], Sampling(max_tokens=2))])
             for level in dict.fromkeys(concurrency):
-                arms = [Arm(n, level, runner, make_policy(n, spec, profile.timings)) for n in names]
+                arms = [
+                    Arm(n, level, runner, make_policy(n, spec, profile.surface, prepared.priors))
+                    for n in names
+                ]
                 bandwidths = interleave(arms, work, repeats, progress)
                 baseline = next((arm for arm in arms if arm.name == "off"), arms[0])
                 reports += [summarise(arm, baseline, bandwidths) for arm in arms]

@@ -8,6 +8,7 @@ import click
 
 from graphs.builder import Build, refuse_to_overwrite
 from graphs.options import parse_options
+from tools.calibration import ensure_priors
 from tools.flags import build_flags, threads_flag
 from tools.overview import gather
 from tools.progress import show_progress
@@ -26,6 +27,7 @@ def build(model: str, output: Path, preset: Path | None, threads: int, **flags: 
     planned = Build(model, options)
     with show_progress() as progress:
         bundle = planned.write(output, threads, progress)
+        ensure_priors(bundle, threads, progress)
     checks = gather(bundle).checks
     promise = checks[0].equality.promise if checks else "to be checked and timed at first start"
     click.echo(

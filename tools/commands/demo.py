@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from engine.control.policy import make_policy
+from engine.control.names import make_policy
 from engine.core.messages import Emitted
 from engine.front.detokenizer import Detokenizer
 from engine.front.errors import RequestError
@@ -49,7 +49,8 @@ def demo(path: Path, question: str, max_tokens: int, threads: int) -> None:
     with contextlib.closing(runner.device):
         for name, title in (("off", "Without speculation"), ("adaptive", "With speculation")):
             click.secho(f"\n{title}:", bold=True)
-            arm = Arm(name, 1, runner, make_policy(name, bundle.spec, prepared.profile.timings))
+            policy = make_policy(name, bundle.spec, prepared.profile.surface, prepared.priors)
+            arm = Arm(name, 1, runner, policy)
             traces.append(_stream(arm, prompts, prompt, sampling))
     plain, fast = (decode_speed([trace]) for trace in traces)
     same = "the same" if traces[0].tokens == traces[1].tokens else "DIFFERENT"

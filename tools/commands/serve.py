@@ -8,22 +8,51 @@ from typing import Any
 
 import click
 
-from engine.control.policy import fixed_k
-from engine.core.messages import Start
+from engine.control.names import read_policy
+from engine.core.messages import DraftPrefill, Limits, Start
 from engine.front import server
 from graphs.builder import Build
 from graphs.bundle import Bundle, is_bundle
 from graphs.errors import UserError
 from graphs.options import parse_options
 from graphs.prepared import is_prepared, prepare
-from tools.flags import build_flags, kv_tokens_flag, threads_flag
+from tools.calibration import ensure_priors
+from tools.flags import (
+    build_flags,
+    draft_prefill_flag,
+    kv_tokens_flag,
+    max_gap_flag,
+    proposer_flag,
+    threads_flag,
+)
 from tools.progress import show_progress
 
 
 @click.command()
 @click.argument("source", metavar="BUNDLE|MODEL")
 @click.option("--socket", "address", metavar="PATH|HOST:PORT", help="[default: standard input]")
-@click.option("--policy", default="adaptive", show_default=True, help="adaptive, off or fixed:K.")
+@click.option(
+    "--policy",
+    default="adaptive",
+    show_default=True,
+    help="adaptive, off, fixed:K or schedule:1-2=5,3-8=1.",
+)
+@proposer_flag
+@draft_prefill_flag
+@max_gap_flag
+@click.option(
+    "--max-queue",
+    type=click.IntRange(0, 2**24),
+    default=Limits().max_queue,
+    show_default=True,
+    help="Requests that may wait for a slot. Any more are refused.",
+)
+@click.option(
+    "--prefix-cache/--no-prefix-cache",
+    default=True,
+    show_default=True,
+    help="Keep the KV of earlier requests for those that begin alike.",
+)
 @kv_tokens_flag
 @threads_flag
 @build_flags
@@ -31,6 +60,11 @@ def serve(
     source: str,
     address: str | None,
     policy: str,
+    proposer: str,
+    draft_prefill: DraftPrefill,
+    max_gap_ms: float | None,
+    max_queue: int,
+    prefix_cache: bool,
     kv_tokens: int | None,
     threads: int,
     preset: Path | None,
@@ -42,9 +76,9 @@ def serve(
         planned = Build(source, parse_options(flags, preset))
         path = planned.cached_path()
         if not path.exists():
-            fixed_k(policy, planned.spec)
+            read_policy(policy, planned.spec, proposer)
             with show_progress() as progress:
-                planned.write(path, threads, progress)
+                ensure_priors(planned.write(path, threads, progress), threads, progress)
             _start_afresh()
     elif given := [
         name for name, value in {**flags, "preset": preset}.items() if value is not None
@@ -55,12 +89,20 @@ def serve(
         )
 
     bundle = Bundle(path)
-    fixed_k(policy, bundle.spec)
+    read_policy(policy, bundle.spec, proposer)
     if not is_prepared(bundle, threads):
         with show_progress() as progress:
             prepare(bundle, threads, progress)
+            ensure_priors(bundle, threads, progress)
         _start_afresh()
-    asyncio.run(server.serve(bundle, Start(str(path), policy, threads, kv_tokens), address))
+    limits = Limits(
+        max_queue=max_queue,
+        max_gap_ms=max_gap_ms,
+        draft_prefill=draft_prefill,
+        prefix_cache=prefix_cache,
+    )
+    start = Start(str(path), policy, threads, kv_tokens, proposer, limits)
+    asyncio.run(server.serve(bundle, start, address))
 
 
 def _start_afresh() -> None:

@@ -1,0 +1,113 @@
+"""Prices one round: each proposer at each K, with every request as deep as pays for it."""
+
+from typing import NamedTuple
+
+from engine.control.acceptance import LONGEST_MATCH, Rates
+from engine.control.costs import Costs
+from engine.control.decisions import Candidate, Load, Proposer
+from engine.core.requests import Request
+from graphs.buffers import pages_for
+from graphs.spec import Bucket
+
+
+class Prospect(NamedTuple):
+    """What drafts would bring one request."""
+
+    request: Request
+    survival: list[float]  # the lower bound on the chance that each further draft is emitted
+    low: list[float]  # drafts emitted by depth, from depth 0
+    mean: list[float]
+    token_ms: float  # the draft's catch-up, for each token that the request emits
+    optional: bool  # whether that is spared by leaving the request out
+
+
+def prospect(
+    request: Request, rates: Rates, first: int, deepest: int, token_ms: float, optional: bool
+) -> Prospect:
+    """From the place `first` on. Places past the last are like it."""
+    survival, low, mean = [], [0.0], [0.0]
+    low_chance = mean_chance = 1.0
+    last = len(rates.low) - 1
+    for place in range(first, first + min(deepest, request.limit - request.length - 1)):
+        low_chance *= rates.low[place if place < last else last]
+        mean_chance *= rates.mean[place if place < last else last]
+        survival.append(low_chance)
+        low.append(low[-1] + low_chance)
+        mean.append(mean[-1] + mean_chance)
+    return Prospect(request, survival, low, mean, token_ms, optional)
+
+
+class Batch(NamedTuple):
+    """The requests of a round, and what time is worth to them."""
+
+    size: int  # of the bucket
+    requests: int
+    tokens: int
+    rate: float  # tokens a millisecond that the best choice so far gives
+    load: Load
+
+
+def price(
+    costs: Costs,
+    batch: Batch,
+    proposer: Proposer,
+    k: int,
+    prospects: list[Prospect],
+    weight: float = 1.0,
+) -> tuple[Candidate, list[int]]:
+    """Returns each prospect's depth too. Each stands for `weight` requests.
+
+    A draft is kept if its chance of being emitted is worth more than the time that its row takes.
+    """
+    bucket = Bucket(batch.size, k, proposer == "model")
+    plane, (scale, high) = costs.planes[bucket], costs.scale(bucket)
+    worth = plane.row_ms * high * batch.rate
+    depths, low, mean, extra_ms = [], 0.0, 0.0, 0.0
+    for _, survival, lows, means, token_ms, optional in prospects:
+        depth = min(k, len(survival))
+        while depth and survival[depth - 1] < worth:
+            depth -= 1
+        charge_ms = token_ms * (1 + means[depth])
+        if optional and lows[depth] - depth * worth <= charge_ms * batch.rate:
+            depth, charge_ms = 0, 0.0
+        depths.append(depth)
+        low, mean, extra_ms = low + lows[depth], mean + means[depth], extra_ms + charge_ms
+    if k and (used := costs.k_for[max(depths)]) != k:
+        # If nobody goes that deep, the round runs in a smaller bucket.
+        bucket = Bucket(batch.size, used, bucket.drafted and used > 0)
+        plane, (scale, high) = costs.planes[bucket], costs.scale(bucket)
+    ms = plane.ms(batch.requests + round(weight * sum(depths)), batch.tokens)
+    refused = _refusal(costs, batch, bucket, ms * scale, prospects, depths) if k else None
+    tokens, extra_ms = batch.requests + weight * mean, weight * extra_ms
+    bounds = (batch.requests + weight * low, ms * scale + extra_ms, ms * high + extra_ms)
+    return Candidate(proposer, k, tokens, *bounds, refused), depths
+
+
+def _refusal(
+    costs: Costs,
+    batch: Batch,
+    bucket: Bucket,
+    ms: float,
+    prospects: list[Prospect],
+    depths: list[int],
+) -> str | None:
+    if batch.tokens > costs.planes[bucket].reach:
+        return "outside the profile's support"
+    if batch.load.pages < 2 * batch.requests:
+        lanes = zip(prospects, depths, strict=True)
+        needs = (pages_for(p.request.length + d) - len(p.request.pages) for p, d in lanes)
+        if sum(max(need, 0) for need in needs) > batch.load.pages:
+            return "too few pages"
+    return None if costs.fits(ms, batch.load.time_ms) else "longer than the gap allows"
+
+
+def depths_by_match(rates: Rates, deepest: int, worth: float) -> list[int]:
+    """How deep lookup should go after a match of each length, if a row costs `worth` tokens."""
+    depths = [0]
+    for first in range(LONGEST_MATCH):
+        depth, chance = 0, rates.low[first]
+        while depth < deepest and chance >= worth:
+            depth += 1
+            chance *= rates.low[min(first + depth, LONGEST_MATCH - 1)]
+        depths.append(depth)
+    return depths

@@ -1,0 +1,80 @@
+"""From a policy's name, as a user writes it, to the policy."""
+
+import re
+from collections.abc import Sequence
+
+from engine.control.adaptive import Adaptive
+from engine.control.costs import Costs
+from engine.control.decisions import Proposer
+from engine.control.policy import Policy, Schedule
+from graphs.errors import UserError
+from graphs.priors import Evidence
+from graphs.spec import Spec
+from graphs.surface import Surface
+
+PROPOSERS = ("auto", "model", "lookup")
+_RANGE = re.compile(r"([0-9]{1,6})(?:-([0-9]{1,6}))?=([0-9]{1,6})")
+_EXAMPLE = "schedule:1-2=5,3-8=1"
+
+
+def split_policies(text: str) -> list[str]:
+    """A list with commas, in which a schedule keeps its own."""
+    names = re.split(r",(?!\s*[0-9])", text)
+    return list(dict.fromkeys("".join(name.split()) for name in names))
+
+
+def read_policy(name: str, spec: Spec, proposer: str = "auto") -> tuple[list[int] | None, str]:
+    """K for each number of requests, or None to adapt; and the proposer, which `@` overrides."""
+    rule, _, own = name.partition("@")
+    proposer = own or proposer
+    if proposer not in PROPOSERS:
+        raise UserError(f"there is no proposer {proposer!r}; we have {', '.join(PROPOSERS)}")
+    if proposer == "model" and spec.draft is None:
+        raise UserError("the proposer `model` needs a draft model; build with --draft")
+    if rule == "adaptive":
+        return (None if len(spec.ks) > 1 else [0]), proposer
+    if rule.startswith("schedule:"):
+        ks = _read_schedule(rule.removeprefix("schedule:"), spec)
+    elif rule == "off" or re.fullmatch(r"fixed:[0-9]{1,6}", rule):
+        ks = [_built(int(rule.partition(":")[2] or 0), spec)]
+    else:
+        raise UserError(f"there is no policy {name!r}; we have adaptive, off, fixed:K, {_EXAMPLE}")
+    return ks, proposer
+
+
+def make_policy(
+    name: str,
+    spec: Spec,
+    surface: Surface,
+    priors: Sequence[Evidence] = (),
+    proposer: str = "auto",
+) -> Policy:
+    ks, proposer = read_policy(name, spec, proposer)
+    model, costs = spec.draft is not None and proposer != "lookup", Costs(spec, surface)
+    if ks is None:
+        return Adaptive(spec, costs, priors, model=model, lookup=proposer != "model")
+    chosen: Proposer = "model" if model else "lookup"
+    return Schedule(ks, chosen, costs)
+
+
+def _read_schedule(text: str, spec: Spec) -> list[int]:
+    """Batch sizes that no range names get K=0."""
+    ranges: list[tuple[int, int, int]] = []
+    for part in text.split(","):
+        if not (found := _RANGE.fullmatch(part.strip())):
+            raise UserError(f"{part!r} is not a range of batch sizes with its K, as in {_EXAMPLE}")
+        first, last = int(found[1]), int(found[2] or found[1])
+        if not 1 <= first <= last:
+            raise UserError(f"the schedule's range {part} must run upwards, from 1 or more")
+        if any(first <= end and start <= last for start, end, _ in ranges):
+            raise UserError(f"the schedule's range {part} overlaps an earlier one")
+        ranges.append((first, last, _built(int(found[3]), spec)))
+    sizes = range(1, spec.slots + 1)
+    return [next((k for first, last, k in ranges if first <= n <= last), 0) for n in sizes]
+
+
+def _built(k: int, spec: Spec) -> int:
+    if k not in spec.ks:
+        built = ", ".join(map(str, spec.ks))
+        raise UserError(f"this bundle has no K={k}; it has {built}. Build with --k to add one.")
+    return k

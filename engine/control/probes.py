@@ -1,0 +1,92 @@
+"""Rounds that are run to learn something, and the account that keeps their cost within a share."""
+
+from engine.control.acceptance import Rates
+from engine.control.candidates import Batch, price, prospect
+from engine.control.costs import Costs
+from engine.control.decisions import Candidate
+from engine.control.hysteresis import ENABLE
+from engine.core.requests import Request
+from graphs.spec import Bucket, Spec
+
+SHARE = 0.01  # of the time in rounds
+SATURATED_SHARE = SHARE / 4
+PROBE_ROUNDS = 4  # that must be paid for before a probe starts
+_RETRY_ROUNDS = 8  # between looks at whether one can
+_SAVED_ROUNDS = 4  # the most that is saved up for plain rounds, in rounds
+_HOPE = Rates([0.95], [0.95])  # a draft that could not pay even at this rate is left alone
+
+
+class Probes:
+    """At K=0 nothing is learnt about the draft, so one request drafts whenever that is paid for.
+
+    Accepted drafts pay back the time that they save, so a probe that goes well goes on.
+    """
+
+    def __init__(self, spec: Spec, costs: Costs) -> None:
+        self._spec, self._costs = spec, costs
+        self._credit_ms = self._token_ms = self._ceiling_ms = 0.0
+        self._subject: Request | None = None
+        self._wait = 0
+
+    def stop(self) -> None:
+        self._subject = None
+
+    def earn(self, round_ms: float, saturated: bool) -> None:
+        self._credit_ms += round_ms * (SATURATED_SHARE if saturated else SHARE)
+        # Nothing is saved beyond the next probe's price, so a quiet hour buys no burst of them.
+        self._credit_ms = min(self._credit_ms, self._ceiling_ms + _SAVED_ROUNDS * round_ms)
+
+    def refund(self, accepted: int) -> None:
+        self._credit_ms += accepted * self._token_ms
+
+    def contrast(self, chosen: Candidate, plain: Candidate) -> bool:
+        """Whether to run a plain round in place of `chosen`, so that the costs can compare them."""
+        if not self._costs.wants_contrast or self._credit_ms < 0:
+            return False
+        lost_ms = plain.ms - plain.tokens * chosen.ms / chosen.tokens
+        if chosen.proposer == "model":
+            lost_ms += self._costs.catch_up_ms(2, 0) * plain.tokens
+        self._credit_ms -= max(lost_ms, 0.0)
+        return True
+
+    def probe(self, ready: list[Request], batch: Batch, plain: Candidate) -> bool:
+        """Whether this round is a probe. If so, only its subject is given a depth."""
+        subject = self._subject
+        going = subject is not None and self._credit_ms > 0 and subject in ready
+        self._subject, self._wait = None, self._wait - 1
+        if not going and self._wait > 0:
+            return False
+        k, costs = self._spec.ks[1], self._costs
+        if not going:
+            self._wait = max(_RETRY_ROUNDS, len(ready))
+            able = [r for r in ready if r.speculate and r.limit - r.length > 2 * PROBE_ROUNDS]
+            if not able or not self._could_pay(able, batch, plain):
+                return False
+            subject = min(able, key=lambda request: request.backlog)
+        assert subject is not None
+        hope = [prospect(subject, _HOPE, 0, k, 0.0, False)]
+        candidate, _ = price(costs, batch._replace(rate=0.0), "model", k, hope)
+        # However cheap the profile makes it look, a probe ends unless drafts are accepted.
+        extra_ms = max(candidate.ms - plain.ms, 4 * SHARE * plain.ms)
+        if not going:
+            catch_up_ms = costs.catch_up_ms(subject.backlog, subject.draft_length)
+            self._ceiling_ms = catch_up_ms + PROBE_ROUNDS * extra_ms
+            if self._credit_ms < self._ceiling_ms or candidate.refused:
+                return False
+            self._credit_ms -= catch_up_ms
+        elif candidate.refused:
+            return False
+        self._credit_ms -= extra_ms
+        self._subject, self._token_ms = subject, plain.ms / plain.tokens
+        for request in ready:
+            request.depth = k if request is subject else 0
+        return True
+
+    def _could_pay(self, able: list[Request], batch: Batch, plain: Candidate) -> bool:
+        for k in self._spec.ks[1:]:
+            bucket = Bucket(batch.size, k, True)
+            ms = self._costs.planes[bucket].ms(batch.requests + k * len(able), batch.tokens)
+            tokens = batch.requests + len(able) * sum(_HOPE.mean[0] ** d for d in range(1, k + 1))
+            if tokens * plain.ms > (1 + ENABLE) * plain.tokens * ms * self._costs.scale(bucket)[0]:
+                return True
+        return False

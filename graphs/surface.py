@@ -1,0 +1,117 @@
+"""What a profile says: the measured times, and the cost of each program as fitted to them."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+LEAST_NOISE = 0.01  # no timer is trusted further than this
+
+
+class Shape(NamedTuple):
+    """One way to run a program."""
+
+    program: str
+    rows: int  # of the target's pass, or of the chunk, that are not padding
+    tokens: int  # cached behind all of its requests together
+
+
+class Timing(msgspec.Struct, frozen=True):
+    median_ms: float
+    p95_ms: float
+    p99_ms: float
+    least_ms: float
+    most_ms: float
+    samples: int
+
+
+class Cell(msgspec.Struct, frozen=True):
+    program: str
+    rows: int
+    tokens: int
+    timing: Timing
+    launch_ms: float  # the median time until the host was free again
+    samples_ms: list[float]  # one from each block, as measured
+
+
+class Cost(msgspec.Struct, frozen=True):
+    """A plane through a program's cells. It is not to be used past `reach` tokens."""
+
+    base_ms: float
+    row_ms: float
+    token_ms: float
+    reach: int
+    least_rows: int = 1  # fewer were not measured, and are taken to save nothing
+
+    def ms(self, rows: int, tokens: int) -> float:
+        rows = rows if rows > self.least_rows else self.least_rows
+        return self.base_ms + self.row_ms * rows + self.token_ms * tokens
+
+
+class Surface(msgspec.Struct, frozen=True):
+    costs: dict[str, Cost]
+    cells: list[Cell] = []
+    # log(measured / predicted) at shapes that the fit never saw, less their median.
+    residuals: list[float] = []
+
+    @property
+    def noise(self) -> float:
+        """The residuals' standard deviation, as their median size implies it."""
+        typical = float(np.median(np.abs(self.residuals))) if self.residuals else 0.0
+        return max(1.4826 * typical, LEAST_NOISE)
+
+    def envelope(self, percentile: float = 95) -> float:
+        """How many times its prediction a replay takes at most, that often."""
+        return float(np.exp(np.percentile(self.residuals or [0.0], percentile)))
+
+
+def summarise(samples_ms: list[float]) -> Timing:
+    p50, p95, p99 = np.percentile(samples_ms, [50, 95, 99]).tolist()
+    return Timing(p50, p95, p99, min(samples_ms), max(samples_ms), len(samples_ms))
+
+
+def fit(cells: list[Cell]) -> dict[str, Cost]:
+    """Each program's first cell is full and short. Its others have fewer rows or more tokens."""
+    found: dict[str, list[tuple[Cell, float]]] = defaultdict(list)
+    for cell, ms in zip(cells, _steady_ms(cells), strict=True):
+        found[cell.program].append((cell, ms))
+    return {program: _plane(points) for program, points in found.items()}
+
+
+def _steady_ms(cells: list[Cell]) -> list[float]:
+    """Each cell's usual time, from few samples on a machine that others may disturb.
+
+    A slow minute slows all cells of its block, so each block's own speed is taken out. What is left
+    only ever adds time, so cells are compared by their faster half, and then all scaled alike.
+    """
+    logs = np.log([cell.samples_ms for cell in cells])
+    levelled = logs - np.median(logs - np.median(logs, axis=1, keepdims=True), axis=0)
+    fast = np.sort(levelled, axis=1)[:, : (logs.shape[1] + 1) // 2].mean(axis=1)
+    steady: list[float] = np.exp(fast + np.median(logs - fast[:, None])).tolist()
+    return steady
+
+
+def _plane(points: list[tuple[Cell, float]]) -> Cost:
+    (full, full_ms), *others = points
+    row_ms = token_ms = 0.0
+    for cell, ms in others:
+        if cell.rows == full.rows:
+            token_ms = max(0.0, (ms - full_ms) / (cell.tokens - full.tokens))
+    for cell, ms in others:
+        if cell.rows < full.rows:
+            saved = full_ms - ms - token_ms * (full.tokens - cell.tokens)
+            row_ms = max(0.0, saved / (full.rows - cell.rows))
+    # Noise may tilt the plane until it dips below zero, and no program is free.
+    token_ms = min(token_ms, full_ms / max(2 * full.tokens, 1))
+    row_ms = min(row_ms, (full_ms - token_ms * full.tokens) / full.rows)
+    base_ms = full_ms - row_ms * full.rows - token_ms * full.tokens
+    cells = [cell for cell, _ in points]
+    reach, least_rows = max(cell.tokens for cell in cells), min(cell.rows for cell in cells)
+    return Cost(base_ms, row_ms, token_ms, reach, least_rows)
+
+
+def residuals(costs: dict[str, Cost], timed: list[tuple[Shape, float]]) -> list[float]:
+    errors = np.log([ms / costs[name].ms(rows, tokens) for (name, rows, tokens), ms in timed])
+    found: list[float] = (errors - np.median(errors)).round(4).tolist()
+    return found

@@ -1,0 +1,112 @@
+"""`engine profile`"""
+
+from pathlib import Path
+
+import click
+
+from graphs.bundle import Bundle
+from graphs.prepared import Profile, prepare
+from graphs.priors import Evidence
+from graphs.profiler import LEAST_BLOCKS, Effort
+from graphs.spec import Bucket, Spec
+from graphs.storage import require_writable, write_record
+from tools.calibration import calibrate
+from tools.flags import threads_flag
+from tools.progress import show_progress
+from tools.tables import megabytes, print_table
+
+
+@click.command()
+@click.argument("path", metavar="BUNDLE", type=click.Path(path_type=Path))
+@click.option(
+    "--blocks",
+    type=click.IntRange(LEAST_BLOCKS, 1000),
+    default=LEAST_BLOCKS,
+    show_default=True,
+    help="How often to time each cell, at least. The tails need a hundred.",
+)
+@click.option(
+    "--reach",
+    type=click.IntRange(min=1),
+    metavar="TOKENS",
+    help="The most tokens in a batch to measure; past it K is 0.  [default: a context or more]",
+)
+@click.option(
+    "--json",
+    "json_path",
+    type=click.Path(path_type=Path, dir_okay=False),
+    help="Also write the profile here.",
+)
+@threads_flag
+def profile(
+    path: Path, blocks: int, reach: int | None, json_path: Path | None, threads: int
+) -> None:
+    """Time a bundle's programs on this machine again, and calibrate its acceptance."""
+    bundle = Bundle(path)
+    if json_path:
+        require_writable(json_path)
+    with show_progress() as progress:
+        prepared = prepare(bundle, threads, progress, afresh=Effort(blocks, reach))
+        evidence = calibrate(bundle, prepared, progress)
+    _print_cells(prepared.profile)
+    _print_stages(bundle.spec, prepared.profile)
+    _print_summary(prepared.profile, evidence)
+    if json_path:
+        write_record(json_path, prepared.profile)
+
+
+def _print_cells(found: Profile) -> None:
+    rows = [
+        [
+            cell.program,
+            cell.rows,
+            cell.tokens,
+            *(
+                f"{ms:.2f}"
+                for ms in (cell.timing.median_ms, cell.timing.p95_ms, cell.timing.p99_ms)
+            ),
+            cell.timing.samples,
+        ]
+        for cell in found.surface.cells
+    ]
+    header = ["program", "rows", "tokens cached", "p50", "p95", "p99", "samples"]
+    print_table(f"Milliseconds ({found.machine}, {found.threads} threads)", header, rows)
+
+
+def _print_stages(spec: Spec, found: Profile) -> None:
+    """A round is one replay, so its stages are differences between programs."""
+    launches = {cell.program: cell.launch_ms for cell in reversed(found.surface.cells)}
+
+    def ms(batch: int, k: int, drafted: bool) -> float:
+        cost = found.surface.costs[Bucket(batch, k, drafted).name]
+        return cost.ms(batch * (k + 1), batch * min(found.context, spec.max_context))
+
+    rows = []
+    for bucket in spec.buckets:
+        batch, k, _ = bucket
+        plain, verified, whole = ms(batch, 0, False), ms(batch, k, False), ms(*bucket)
+        stages = (plain, verified - plain, whole - verified, launches[bucket.name])
+        reach = found.surface.costs[bucket.name].reach
+        rows.append([bucket.name, *(f"{stage:.2f}" for stage in stages), reach])
+    header = ["program", "target", "+ verifying", "+ drafting", "host busy", "support, tokens"]
+    print_table("Stages of a full round, in milliseconds", header, rows)
+
+
+def _print_summary(found: Profile, evidence: list[Evidence]) -> None:
+    surface, memory = found.surface, found.memory
+    tails = ", ".join(f"p{p} {surface.envelope(p) - 1:+.1%}" for p in (5, 95, 99))
+    rows = [
+        ("residuals", f"{tails}, at {len(surface.residuals)} shapes that were not fitted"),
+        (
+            "memory",
+            f"weights {megabytes(memory.weights)}, buffers {megabytes(memory.buffers)}, "
+            f"a page {memory.page:,} bytes; {megabytes(memory.used)} in use while profiling",
+        ),
+    ]
+    for one in evidence:
+        verdicts = zip(one.accepted, one.rejected, strict=True)
+        rates = ", ".join(f"{yes:.0f}/{yes + no:.0f}" for yes, no in verdicts)
+        rows.append((f"{one.proposer}, {'sampled' if one.sampled else 'greedy'}", rates))
+    if not evidence:
+        rows.append(("acceptance", "not calibrated: no prompt of ours fits, or there is only K=0"))
+    print_table("Fit, memory, and drafts accepted by place", None, rows)

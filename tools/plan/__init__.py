@@ -1,0 +1,1 @@
+"""The real scheduler and controller on a virtual clock, and the measurements made that way."""

@@ -1,0 +1,156 @@
+"""The host's CPU time between replays, on a device that does nothing.
+
+python -m tools.plan.overhead
+"""
+
+import gc
+import itertools
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import click
+import msgspec
+import numpy as np
+
+from engine.core.messages import Limits, Submit
+from graphs import host
+from graphs.buffers import pages_for
+from graphs.sampling import Sampling
+from graphs.spec import Spec
+from graphs.storage import require_writable, write_record
+from graphs.surface import Cost, Surface
+from tools.plan.recording import Script
+from tools.plan.simulation import Server, Simulation
+from tools.selftest.models import TINY, make_spec
+from tools.tables import print_table
+
+FORMAT_VERSION = 1
+POLICIES = ("off", "fixed:3@model", "fixed:3@lookup", "adaptive")
+_AGREEMENT, _COPIED, _COPY_LENGTH = 0.8, 0.5, 12
+_WARM_ROUNDS = 64
+
+
+class Case(NamedTuple):
+    batch: int
+    context: int
+    queued: int
+
+
+CASES = [Case(b, *rest) for b in (1, 64) for rest in ((256, 0), (16_384, 0), (256, 10_000))]
+
+
+class Figure(msgspec.Struct):
+    """Microseconds a round: the mean of each turn, and of those the median and the extremes."""
+
+    policy: str
+    batch: int
+    context: int
+    queued: int
+    median_us: float
+    least_us: float
+    most_us: float
+
+
+class Report(msgspec.Struct):
+    format_version: int
+    machine: str
+    figures: list[Figure]
+
+
+def _server(case: Case, longest: int) -> Server:
+    """Shaped like a GPU on which drafts pay at every batch size, so that every path is busy."""
+    batches = tuple(size for size in (1, 2, 4, 8, 16, 32, 64) if size <= case.batch)
+    spec: Spec = make_spec(TINY, TINY, "bf16", batches, (0, 1, 2, 3, 5), (64, 2048), longest)
+    costs = {b.name: Cost(5 + 0.5 * b.k * b.drafted, 0.005, 0, 2**30) for b in spec.buckets}
+    costs |= {chunk.name: Cost(1, 0.001, 0, 2**30) for chunk in spec.chunks}
+    limits = Limits(max_queue=case.queued, prefix_cache=True)
+    return Server(spec, Surface(costs), case.batch * pages_for(longest), limits=limits)
+
+
+def _script(context: int, length: int, random: np.random.Generator) -> Script:
+    """Words of a Zipf distribution, with half of the answer copied from earlier in short runs."""
+    tokens = (random.zipf(1.2, context + length) % 50_000).tolist()
+    for at in range(context, context + length - _COPY_LENGTH, _COPY_LENGTH):
+        if random.random() < _COPIED:
+            source = random.integers(at - _COPY_LENGTH)
+            tokens[at : at + _COPY_LENGTH] = tokens[source : source + _COPY_LENGTH]
+    agreed = "".join(np.where(random.random(length) < _AGREEMENT, "1", "0"))
+    return Script("made up", tokens[:context], tokens[context:], agreed, length)
+
+
+class _Subject:
+    """A core in the midst of decoding, whose device's own time is taken off the clock."""
+
+    def __init__(self, policy: str, case: Case, scripts: list[Script]) -> None:
+        longest = case.context + scripts[0].max_tokens
+        run = Simulation(_server(case, longest), policy, scripts)
+        self._core, self._device_ns, replay = run.core, 0, run.device.replay
+
+        def untimed(program: str) -> None:
+            start = time.thread_time_ns()
+            replay(program)
+            self._device_ns += time.thread_time_ns() - start
+
+        run.device.replay = untimed  # type: ignore[method-assign]
+        for _ in scripts:
+            run.submit()
+        for key in range(case.batch, case.batch + case.queued):
+            assert run.core.scheduler.submit(Submit(key, [1] * 32, Sampling(max_tokens=1)))
+        while len(run.core.step()) < case.batch:
+            pass
+        self.time(_WARM_ROUNDS)
+
+    def time(self, rounds: int) -> float:
+        core, self._device_ns, start = self._core, 0, time.thread_time_ns()
+        running = list(core.scheduler.running)
+        for _ in range(rounds):
+            core.step()
+        spent = time.thread_time_ns() - start - self._device_ns
+        assert running == core.scheduler.running, "a request ended while it was being timed"
+        return spent / rounds / 1000
+
+
+def measure(cases: list[Case], turns: int, rounds: int) -> list[Figure]:
+    """A policy's cases take turns, so that a change in the machine's speed falls on all alike."""
+    random, length = np.random.default_rng(0), 6 * (turns * rounds + _WARM_ROUNDS + 256)
+    scripts = {c: [_script(c.context, length, random) for _ in range(c.batch)] for c in cases}
+    figures = []
+    for policy in POLICIES:
+        subjects = {case: _Subject(policy, case, scripts[case]) for case in cases}
+        times: dict[Case, list[float]] = {case: [] for case in cases}
+        gc.collect()
+        for _, case in itertools.product(range(turns), cases):
+            times[case].append(subjects[case].time(rounds))
+        for case, found in times.items():
+            spread = np.percentile(found, [50, 0, 100]).round(1).tolist()
+            figures.append(Figure(policy, *case, *spread))
+    return figures
+
+
+@click.command(context_settings={"show_default": True})
+@click.option("--turns", type=click.IntRange(1, 100), default=7)
+@click.option("--rounds", type=click.IntRange(1, 10_000), default=128, help="In each turn.")
+@click.option("--json", "json_path", type=click.Path(path_type=Path, dir_okay=False))
+def main(turns: int, rounds: int, json_path: Path | None) -> None:
+    """Measure the host's CPU time a round, by batch size, context and length of the queue."""
+    if json_path:
+        require_writable(json_path)
+    figures = measure(CASES, turns, rounds)
+    rows = [
+        [
+            f"batch {case.batch}, context {case.context:,}, {case.queued:,} queued",
+            *(
+                f"{one.median_us:.0f} ({one.least_us:.0f} to {one.most_us:.0f})"
+                for one in figures[index :: len(CASES)]
+            ),
+        ]
+        for index, case in enumerate(CASES)
+    ]
+    print_table("Host CPU time, microseconds a round", ["", *POLICIES], rows)
+    if json_path:
+        write_record(json_path, Report(FORMAT_VERSION, host.processor(), figures))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,113 @@
+"""How `adaptive` fares against every fixed K, on the virtual clock.
+
+python -m tools.plan.regret BUNDLE --prompts profiles/prompts/mix.jsonl
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+import msgspec
+import numpy as np
+
+from graphs.backends import Progress
+from graphs.storage import require_writable, write_record
+from tools.flags import numbers
+from tools.plan import workloads
+from tools.plan.recording import Script
+from tools.plan.simulation import Server, Simulation
+from tools.plan.subject import Inputs, load_subject, subject_flags
+from tools.progress import show_progress
+from tools.tables import print_table
+
+FORMAT_VERSION = 1
+USELESS, RETURNING = "useless draft", "after a useless spell"
+_PHASES = 6  # of the drifting mix: each category in turn, and round again
+
+
+class Cell(msgspec.Struct):
+    workload: str
+    concurrency: int
+    goodput: dict[str, float]  # tokens a second, by policy
+
+    def over_best(self, policy: str) -> float:
+        fixed = (rate for name, rate in self.goodput.items() if not name.startswith("adaptive"))
+        return self.goodput[policy] / max(fixed)
+
+
+class Report(msgspec.Struct):
+    format_version: int
+    simulated: bool
+    machine: str
+    requests: int  # in each cell
+    cells: list[Cell]
+
+
+def make_workloads(scripts: Sequence[Script], count: int, seed: int) -> dict[str, list[Script]]:
+    random, categories = np.random.default_rng(seed), dict.fromkeys(s.category for s in scripts)
+    groups = [[one for one in scripts if one.category == name] for name in categories]
+    found = {group[0].category: workloads.dealt(group, count, random) for group in groups}
+    phases = (groups[phase % len(groups)] for phase in range(_PHASES))
+    each = -(-count // _PHASES)
+    found["drifting mix"] = [s for group in phases for s in workloads.dealt(group, each, random)]
+    mix = workloads.dealt(scripts, count, random)
+    found[USELESS] = [*map(workloads.useless, mix)]
+    found[RETURNING] = mix
+    return found
+
+
+def compare(
+    server: Server, work: dict[str, list[Script]], levels: Sequence[int], progress: Progress
+) -> list[Cell]:
+    """Every cell starts a new server, with the bundle's priors, which know of no useless draft."""
+    fixed = [f"fixed:{k}@model" for k in server.spec.ks[1:]]
+    cells = [Cell(name, level, {}) for name in work for level in levels]
+    for done, cell in enumerate(cells, 1):
+        before = work[USELESS] if cell.workload == RETURNING else []
+        for policy in ("off", *fixed, "adaptive@model", "adaptive@auto"):
+            run = Simulation(server, policy, before + work[cell.workload])
+            started = run.closed_loop(cell.concurrency, len(before)).clock()
+            served = run.closed_loop(cell.concurrency).served[len(before) :]
+            cell.goodput[policy] = sum(len(one.tokens) for one in served) / (run.clock() - started)
+        progress("Simulating", done, len(cells))
+    return cells
+
+
+def print_cells(cells: list[Cell]) -> None:
+    policies = list(cells[0].goodput)
+
+    def row(cell: Cell) -> list[str]:
+        ratios = [cell.goodput[policy] / cell.goodput["off"] for policy in policies[1:]]
+        ratios.append(cell.over_best("adaptive@model"))
+        name = f"{cell.workload}, {cell.concurrency}"
+        return [name, f"{cell.goodput['off']:.1f}", *(f"{ratio:.3f}" for ratio in ratios)]
+
+    real = [cell for cell in cells if cell.workload not in (USELESS, RETURNING)]
+    means = {p: float(np.exp(np.mean(np.log([c.goodput[p] for c in real])))) for p in policies}
+    rows = [*map(row, cells), row(Cell("geometric mean, cells", len(real), means))]
+    header = ["workload, concurrency", "off, tokens/s", *policies[1:], "adaptive@model / best"]
+    print_table("SIMULATED goodput over `off`", header, rows)
+
+
+@click.command(context_settings={"show_default": True})
+@subject_flags
+@click.option("--concurrency", default="1,2,4,8", callback=numbers, metavar="N,N")
+@click.option("--requests", type=click.IntRange(1, 100_000), default=96, help="In each cell.")
+@click.option("--seed", type=click.IntRange(min=0), default=0)
+@click.option("--json", "json_path", type=click.Path(path_type=Path, dir_okay=False))
+def main(
+    inputs: Inputs, concurrency: list[int], requests: int, seed: int, json_path: Path | None
+) -> None:
+    """Compare `adaptive` with every fixed K, by workload and concurrency. Simulated."""
+    if json_path:
+        require_writable(json_path)
+    with show_progress() as progress:
+        server, scripts, machine = load_subject(inputs, [], progress)
+        cells = compare(server, make_workloads(scripts, requests, seed), concurrency, progress)
+    print_cells(cells)
+    if json_path:
+        write_record(json_path, Report(FORMAT_VERSION, True, machine, requests, cells))
+
+
+if __name__ == "__main__":
+    main()
