@@ -18,7 +18,7 @@ from graphs.storage import FileEntry, check_files, digest, list_files, read_reco
 from graphs.text_settings import TOKENIZER, TextSettings
 from graphs.weights import WeightSource, stored_weights, weight_bytes
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 had no `head_format`
 MANIFEST = "manifest.json"
 ENTRIES = {MANIFEST, "source", "derived", "measured"}
 _STORED_TYPES = {"BF16": ml_dtypes.bfloat16, "F16": "<f2", "F32": "<f4", "I8": "i1", "U8": "u1"}

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import msgspec
 
+from graphs.architecture import Architecture
 from graphs.backends import get_backend, has_nvidia_gpu
 from graphs.checkpoint import Checkpoint
 from graphs.errors import UserError
@@ -67,12 +68,12 @@ def parse_options(flags: dict[str, Any], preset: Path | None) -> BuildOptions:
 def make_spec(options: BuildOptions, target: Checkpoint, draft: Checkpoint | None) -> Spec:
     name = options.backend_name()
     backend = get_backend(name)
-    target_model = Model(target.name, target.architecture, options.weights or target.format)
+    target_model = _model(target.name, target.architecture, options.weights or target.format)
     draft_model = None
     if draft is not None:
         shape = msgspec.structs.replace(draft.architecture, vocab=target.architecture.vocab)
         format = options.draft_weights or backend.DRAFT_FORMAT or draft.format
-        draft_model = Model(draft.name, shape, format)
+        draft_model = _model(draft.name, shape, format)
     elif options.draft_weights:
         raise UserError("--draft-weights needs --draft")
     for model in filter(None, (target_model, draft_model)):
@@ -96,6 +97,11 @@ def make_spec(options: BuildOptions, target: Checkpoint, draft: Checkpoint | Non
         max_context=context,
         numerics=options.numerics,
     )
+
+
+def _model(name: str, architecture: Architecture, format: Format) -> Model:
+    # A head in four bits would add nearly half to the model's divergence, to save a twentieth.
+    return Model(name, architecture, format, "int8" if format == "int4" else None)
 
 
 def _context(asked: int | None, target: Model, draft: Model | None) -> int:

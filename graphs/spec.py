@@ -15,6 +15,7 @@ class Model(msgspec.Struct, frozen=True):
     name: str
     architecture: Architecture
     format: Format
+    head_format: Format | None = None  # if the matrix that gives the logits has another
 
 
 class Bucket(NamedTuple):

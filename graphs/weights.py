@@ -32,13 +32,15 @@ def stored_weights(role: Role, model: Model) -> dict[str, Weight]:
     """The weights of one model that come from its checkpoint, in the order of their use."""
     shape = model.architecture
     table = (shape.vocab, shape.hidden)
-    weights = {"embed": Weight(model.format, {"model.embed_tokens.weight": table}, matrix=True)}
+    head = model.head_format or model.format
+    embed = head if shape.tied else model.format
+    weights = {"embed": Weight(embed, {"model.embed_tokens.weight": table}, matrix=True)}
     for layer in range(shape.layers):
         own = _layer_weights(shape, model.format, f"model.layers.{layer}")
         weights |= {f"{layer}.{name}": weight for name, weight in own.items()}
     weights["final_gain"] = Weight("fp32", {"model.norm.weight": (shape.hidden,)})
     if not shape.tied:
-        weights["head"] = Weight(model.format, {"lm_head.weight": table}, matrix=True)
+        weights["head"] = Weight(head, {"lm_head.weight": table}, matrix=True)
     return {f"{role}.{name}": weight for name, weight in weights.items()}
 
 

@@ -170,9 +170,27 @@ def test_a_read_only_bundle_derives_into_the_cache(target, tmp_path, cache, monk
 
 def test_a_bundle_from_a_later_release_is_refused(bundle, tmp_path):
     manifest = shutil.copytree(bundle.path, tmp_path / "copy") / "manifest.json"
-    manifest.write_text('{"format_version": 2}')
-    with pytest.raises(UserError, match="format version 2"):
+    manifest.write_text('{"format_version": 99}')
+    with pytest.raises(UserError, match="format version 99"):
         Bundle(tmp_path / "copy")
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_an_int4_build_keeps_its_head_in_int8(tied, tmp_path):
+    model = write_checkpoint(tmp_path / "model", tie_word_embeddings=tied)
+    bundle = build(model, tmp_path / "out", weights="int4")
+    types = [bundle.weight(f"target.{name}").values.dtype for name in ("embed", "0.qkv")]
+    assert types == [np.int8 if tied else np.uint8, np.uint8]
+    assert tied or bundle.weight("target.head").values.dtype == np.int8
+
+
+def test_a_manifest_of_version_1_still_opens(bundle, tmp_path):
+    manifest = shutil.copytree(bundle.path, tmp_path / "copy") / "manifest.json"
+    fields = json.loads(manifest.read_text()) | {"format_version": 1}
+    for role in ("target", "draft"):
+        del fields["source"]["spec"][role]["head_format"]
+    manifest.write_text(json.dumps(fields))
+    assert Bundle(tmp_path / "copy").spec == bundle.spec
 
 
 def test_the_pool_holds_one_context_at_least_and_fits_in_memory(bundle):
