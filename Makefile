@@ -1,15 +1,16 @@
 # make demo        build SmolLM2-1.7B with its draft, and stream an answer with and without speculation
 # make test        lint, types and tests
 # make test-triton the GPU tests again, on the oldest Triton that we support
+# make test-neon, make test-simde   the CPU kernels under emulation (see docs/cpu.md)
 # make gpu-check   the self-test, on a machine with a GPU (see docs/gpu.md)
 
 PYTHON ?= python3
 BIN := .venv/bin
-SOURCES := pyproject.toml CMakeLists.txt $(wildcard plugins/cpu/*.cpp plugins/cpu/*.h)
+SOURCES := pyproject.toml CMakeLists.txt $(wildcard $(addprefix plugins/cpu/*.,cpp h cmake))
 GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 DEMO := bundles/smollm2-1.7b
 
-.PHONY: demo preflight test lint test-triton gpu-wheels gpu-check clean
+.PHONY: demo preflight test lint test-triton test-neon test-simde gpu-wheels gpu-check clean
 
 demo: preflight .venv/installed-$(if $(GPU),cuda,base)
 	test -f $(DEMO)/manifest.json || $(BIN)/engine build HuggingFaceTB/SmolLM2-1.7B-Instruct \
@@ -45,6 +46,23 @@ test: lint
 
 test-triton: .venv-triton/installed
 	.venv-triton/bin/pytest -n 2 --dist loadfile --no-loadscope-reorder tests/cuda
+
+# $(call emulate,ISA,CMAKE FLAGS,EMULATOR)
+define emulate
+	cmake -S tests/plugins/emulated -B build/$(1) $(2)
+	cmake --build build/$(1) --parallel 2
+	REPLAYER="$(3) build/$(1)/replayer" REPLAYER_ISA=$(1) $(BIN)/python -m pytest \
+	    -p tests.plugins.emulated.native -k 'not reference and not probe' \
+	    tests/plugins/test_cpu_linear.py tests/graphs/test_backends.py tests/graphs/test_equal_bits.py
+endef
+ARM := -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
+    -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
+
+test-neon: .venv/installed-dev
+	$(call emulate,neon,$(ARM),qemu-aarch64 -cpu neoverse-n1)
+
+test-simde: .venv/installed-dev
+	$(call emulate,avx512,$(if $(SIMDE),-DSIMDE="$(SIMDE)"),)
 
 # For a GPU host with no network: run this elsewhere, and carry wheels/ there with the checkout.
 HOST_PYTHON ?= 3.12

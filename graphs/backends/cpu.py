@@ -27,6 +27,7 @@ BASELINE: str | None = None
 
 _PACKED = "weights.bin"
 _ALIGNMENT = 64
+_READ_PATTERNS = ((1, 8192), (1, 0), (2, 0), (4, 0))  # streams a thread, and bytes prefetched
 
 machine = host.processor
 free_memory = host.free_memory
@@ -125,12 +126,12 @@ class CpuDevice(HostBuffers):
             memory = allocate(1 << 29)
             memory[:] = 1
 
-        def seconds(streams: int) -> float:
+        def seconds(streams: int, ahead: int) -> float:
             start = time.perf_counter()
-            self._workers.stream(memory, streams)
+            self._workers.stream(memory, streams, ahead)
             return time.perf_counter() - start
 
-        return len(memory) / min(map(seconds, (1, 2, 4)))
+        return len(memory) / min(seconds(*pattern) for pattern in _READ_PATTERNS)
 
     def close(self) -> None:
         # Tapes hold bare addresses, so they must not outlive the memory.

@@ -25,7 +25,7 @@ def pack(weight: Weight, stored: Stored) -> np.ndarray:
     if stored.scales is None:
         values = np.pad(values, ((0, 0), (0, 0), (0, -values.shape[2] % _FLOAT_GROUP)))
         if weight.format == "bf16":
-            values = values[:, np.arange(PANEL).reshape(2, 8).T.ravel()]
+            values = values.view(np.uint32)  # two inputs to a word
         return np.ascontiguousarray(values.transpose(0, 2, 1))
 
     groups = stored.scales.shape[1]
@@ -34,8 +34,8 @@ def pack(weight: Weight, stored: Stored) -> np.ndarray:
         levels = pairs.transpose(0, 2, 3, 1)
     else:
         nibbles = np.stack([values & 15, values >> 4], axis=-1)
-        runs = nibbles.reshape(panels, 2, 8, groups, GROUPS["int4"] // 8, 2, 4)
-        levels = (runs[..., 0, :] | (runs[..., 1, :] << 4)).transpose(0, 3, 1, 4, 2, 5)
+        runs = nibbles.reshape(panels, PANEL, groups, GROUPS["int4"] // 8, 2, 4)
+        levels = (runs[..., 0, :] | (runs[..., 1, :] << 4)).transpose(0, 2, 3, 1, 4)
     scales = _panels(stored.scales, weight.gated).transpose(0, 2, 1)
     parts = [np.ascontiguousarray(part).view(np.uint8) for part in (levels, scales)]
     return np.concatenate([part.reshape(panels, groups, -1) for part in parts], axis=2)

@@ -9,7 +9,11 @@
 namespace ISA {
 namespace {
 
-constexpr int TASK_QUERIES = 32, TILE = 5, SPLIT_BLOCKS = SPLIT / PAGE;
+constexpr int TASK_QUERIES = 32, SPLIT_BLOCKS = SPLIT / PAGE;
+// Scores grow in at least two vectors a query, so wide vectors take two blocks at once.
+constexpr int SCORED = PARTS > 1 ? 1 : 2, TILE = SUMS / (SCORED * PARTS);
+constexpr int AHEAD = 2;  // how many blocks before their use keys and values are prefetched
+static_assert(PAGE == PANEL);
 
 struct Query {
   const float* vector;
@@ -18,39 +22,55 @@ struct Query {
   float top, total;
 };
 
-// Scores of Q queries against a block's keys. The next block's keys and this one's values are
-// fetched meanwhile: pages lie far apart, where the hardware would not look.
+// A split's keys and values, block by block, and after each what is read next. Pages lie far
+// apart, where the hardware would not look, so the kernels prefetch all the way.
+struct Split {
+  int start, blocks, head_dim;
+  const Half *keys[SPLIT_BLOCKS + SCORED + AHEAD], *values[SPLIT_BLOCKS + AHEAD];
+};
+
+// Scores of Q queries against the keys of SCORED blocks.
 template <int Q>
-void score_block(const Query* queries, Block block, const Half* next, float* scores) {
-  F8 sums[Q][2] = {};
-  for (int i = 0; i < block.head_dim; i++) {
-    __builtin_prefetch((i % 2 ? block.values() : next) + i / 2 * 2 * PAGE, 0, 2);
-    const F8 low = load_halves(block.keys + i * PAGE), high = load_halves(block.keys + i * PAGE + 8);
-    for (int q = 0; q < Q; q++) {
-      const F8 x = splat(queries[q].vector[i]);
-      sums[q][0] = fma(low, x, sums[q][0]);
-      sums[q][1] = fma(high, x, sums[q][1]);
+void score_blocks(const Query* queries, const Half* const* keys, int head_dim, float* scores) {
+  constexpr int V = SCORED * PARTS;
+  Floats sums[Q][V] = {};
+  for (int pair = 0; pair < head_dim; pair += 2) {
+    EACH(b, SCORED) prefetch(keys[b + AHEAD] + pair * PAGE);
+    EACH(i, 2) {
+      Floats key[V];
+      EACH(v, V) key[v] = load_halves(keys[v / PARTS] + (pair + i) * PAGE + v % PARTS * LANES);
+      EACH(q, Q) {
+        const Floats x = splat(queries[q].vector[pair + i]);
+        EACH(v, V) sums[q][v] = fma(key[v], x, sums[q][v]);
+      }
     }
   }
-  for (int q = 0; q < Q; q++)
-    for (int half = 0; half < 2; half++) store(scores + q * SPLIT + 8 * half, sums[q][half]);
+  EACH(q, Q) EACH(v, V) store(scores + q * SPLIT + v * LANES, sums[q][v]);
 }
 
-// Adds a block's values, weighted, to V vectors of each query's sum, starting at `at`.
-template <int Q, int V>
-INLINE void weigh_values(Block block, int at, const float* weights, float* sums) {
-  F8 running[Q][V];
-  for (int q = 0; q < Q; q++)
-    for (int v = 0; v < V; v++) running[q][v] = load<F8>(sums + q * block.head_dim + at + 8 * v);
-  for (int place = 0; place < PAGE; place++) {
-    for (int v = 0; v < V; v++) {
-      const F8 value = load_halves(block.values() + place * block.head_dim + at + 8 * v);
-      for (int q = 0; q < Q; q++)
-        running[q][v] = fma(value, splat(weights[q * SPLIT + place]), running[q][v]);
+// Each query's weighted sum of a split's values, for V vectors from `at`. The last vector of a
+// head may be SHORT of half its lanes.
+template <int Q, int V, bool SHORT = false>
+void weigh_values(const Split& split, int blocks, int at, const float* weights, float* sums) {
+  Floats running[Q][V] = {};
+  const int size = split.head_dim;
+  for (int b = 0; b < blocks; b++) {
+    const Half *values = split.values[b] + at, *ahead = split.values[b + AHEAD] + at;
+    for (int place = 0; place < PAGE; place++, values += size, ahead += size, weights++) {
+      EACH(line, (V * LANES + 31) / 32) prefetch(ahead + 32 * line);
+      Floats value[V];
+      EACH(v, V) {
+        Half lanes[LANES] = {};
+        std::memcpy(lanes, values + v * LANES, sizeof lanes / (SHORT ? 2 : 1));
+        value[v] = load_halves(lanes);
+      }
+      EACH(q, Q) {
+        const Floats weight = splat(weights[q * SPLIT]);
+        EACH(v, V) running[q][v] = fma(value[v], weight, running[q][v]);
+      }
     }
   }
-  for (int q = 0; q < Q; q++)
-    for (int v = 0; v < V; v++) store(sums + q * block.head_dim + at + 8 * v, running[q][v]);
+  EACH(q, Q) EACH(v, V) store(sums + q * MAX_HEAD_DIM + at + v * LANES, running[q][v]);
 }
 
 struct Softmax {
@@ -64,11 +84,11 @@ Softmax exponentiate(float* scores, int seen, int size, float scale) {
     return {-INFINITY, 0};
   }
   std::fill(scores + std::min(seen, size), scores + size, -INFINITY);
-  F8 tops = splat(-INFINITY), totals = {};
-  for (int i = 0; i < size; i += 8) tops = max(tops, load<F8>(scores + i) * scale);
+  Floats tops = splat(-INFINITY), totals = {};
+  for (int i = 0; i < size; i += LANES) tops = max(tops, load<Floats>(scores + i) * scale);
   const float top = max_of(tops);
-  for (int i = 0; i < size; i += 8) {
-    const F8 weights = exp(load<F8>(scores + i) * scale - top);
+  for (int i = 0; i < size; i += LANES) {
+    const Floats weights = exp(load<Floats>(scores + i) * scale - top);
     store(scores + i, weights);
     totals += weights;
   }
@@ -77,38 +97,42 @@ Softmax exponentiate(float* scores, int seen, int size, float scale) {
 
 void merge(Query& query, Softmax part, const float* sums, int head_dim) {
   const float top = std::max(query.top, part.top);
-  const F8 factors = exp(F8{query.top - top, part.top - top});
-  for (int i = 0; i < head_dim; i++) query.out[i] = query.out[i] * factors[0] + sums[i] * factors[1];
-  query.total = query.total * factors[0] + part.total * factors[1];
+  const Floats factors = exp(Floats{query.top - top, part.top - top});
+  const float old = factors[0], fresh = factors[1];
+  for (int i = 0; i < head_dim; i++) query.out[i] = query.out[i] * old + sums[i] * fresh;
+  query.total = query.total * old + part.total * fresh;
   query.top = top;
 }
 
-// Folds the split that begins at `start` into each of `size` queries.
+// Folds a split into each of `size` queries.
 template <int Q>
-void attend_split(Query* queries, int size, const Block* blocks, int start) {
+void attend_split(Query* queries, int size, const Split& split) {
   if constexpr (Q > 1)
-    if (size < Q) return attend_split<Q - 1>(queries, size, blocks, start);
-  const int reach = queries[Q - 1].position + 1 - start, head_dim = blocks[0].head_dim;
+    if (size < Q) return attend_split<Q - 1>(queries, size, split);
+  const int reach = queries[Q - 1].position + 1 - split.start, head_dim = split.head_dim;
   if (reach <= 0) return;
-  const int used = std::min(SPLIT_BLOCKS, ceil_div(reach, PAGE));
-  alignas(32) float weights[Q * SPLIT], sums[Q * MAX_HEAD_DIM];
+  const int used = std::min(split.blocks, ceil_div(reach, PAGE));
+  alignas(64) float weights[Q * SPLIT], sums[Q * MAX_HEAD_DIM];
 
-  for (int b = 0; b < used; b++)
-    score_block<Q>(queries, blocks[b], blocks[std::min(b + 1, used - 1)].keys, weights + b * PAGE);
+  for (int b = 0; b < used; b += SCORED)
+    score_blocks<Q>(queries, split.keys + b, head_dim, weights + b * PAGE);
   Softmax parts[Q];
   const float scale = 1 / std::sqrt(float(head_dim));
-  for (int q = 0; q < Q; q++)
-    parts[q] = exponentiate(weights + q * SPLIT, queries[q].position + 1 - start, used * PAGE, scale);
-
-  constexpr int V = Q <= 2 ? 4 : 2;  // as many running sums as the registers hold
-  std::fill_n(sums, Q * head_dim, 0.0f);
-  for (int b = 0; b < used; b++) {
-    int at = 0;
-    for (; at + 8 * V <= head_dim; at += 8 * V) weigh_values<Q, V>(blocks[b], at, weights + b * PAGE, sums);
-    for (; at < head_dim; at += 8) weigh_values<Q, 1>(blocks[b], at, weights + b * PAGE, sums);
+  for (int q = 0; q < Q; q++) {
+    const int seen = queries[q].position + 1 - split.start;
+    parts[q] = exponentiate(weights + q * SPLIT, seen, used * PAGE, scale);
   }
+
+  constexpr int V = Q * 4 <= SUMS ? 4 : 2;
+  int at = 0;
+  for (; at + V * LANES <= head_dim; at += V * LANES)
+    weigh_values<Q, V>(split, used, at, weights, sums);
+  for (; at + LANES <= head_dim; at += LANES) weigh_values<Q, 1>(split, used, at, weights, sums);
+  if constexpr (LANES > 8)
+    if (at < head_dim) weigh_values<Q, 1, true>(split, used, at, weights, sums);
   for (int q = 0; q < Q; q++)
-    if (queries[q].position >= start) merge(queries[q], parts[q], sums + q * head_dim, head_dim);
+    if (queries[q].position >= split.start)
+      merge(queries[q], parts[q], sums + q * MAX_HEAD_DIM, head_dim);
 }
 
 struct Attention {
@@ -136,8 +160,11 @@ struct Attention {
     std::fill_n(tail, ((last.position - start) / PAGE + 1) * Block::halves(size), Half(0));
     if (kept) {
       const Block from = pool.block(last.slot, start, layer, head), to = {tail, size};
-      const S16 owned = S16{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} < int16_t(kept);
-      for (int i = 0; i < size; i++) store(to.keys + i * PAGE, load<S16>(from.keys + i * PAGE) & owned);
+      typedef int16_t Places __attribute__((vector_size(PAGE * sizeof(Half))));
+      Places owned;
+      EACH(place, PAGE) owned[place] = place < kept ? -1 : 0;
+      for (int i = 0; i < size * PAGE; i += PAGE)
+        store(to.keys + i, load<Places>(from.keys + i) & owned);
       std::copy_n(from.values(), kept * size, to.values());
     }
     for (int position = last.cached; position <= last.position; position++) {
@@ -147,9 +174,27 @@ struct Attention {
     }
   }
 
+  Split find_split(int start, const Row& last, int head, Half* tail) const {
+    const int size = pool.head_dim, whole = last.cached / PAGE, end = last.position / PAGE;
+    const auto block = [&](int b) {
+      const int page = std::min(start / PAGE + b, end);
+      return page < whole ? pool.block(last.slot, page * PAGE, layer, head)
+                          : Block{tail + (page - whole) * Block::halves(size), size};
+    };
+    Split split = {start, std::min(SPLIT_BLOCKS, end + 1 - start / PAGE), size, {}, {}};
+    for (int b = 0; b < split.blocks; b++) {
+      const Block found = block(b);
+      split.keys[b] = found.keys, split.values[b] = found.values();
+    }
+    for (int b = 0; b < SCORED + AHEAD; b++) split.keys[split.blocks + b] = block(b).values();
+    for (int b = 0; b < AHEAD; b++) split.values[split.blocks + b] = block(split.blocks + b).keys;
+    return split;
+  }
+
   void run(int task, Scratch scratch) const {
     const int part = task % parts, head = task / parts % pool.kv_heads;
-    const int lane = task / parts / pool.kv_heads, group = heads / pool.kv_heads, size = pool.head_dim;
+    const int lane = task / parts / pool.kv_heads, group = heads / pool.kv_heads;
+    const int size = pool.head_dim;
     Query queries[TASK_QUERIES];
     int count = 0;
     Row last = NO_ROW;
@@ -165,13 +210,9 @@ struct Attention {
 
     Half* tail = reinterpret_cast<Half*>(scratch.own);
     gather_tail(last, head, tail);
-    const int whole = last.cached / PAGE;
     for (int start = 0; start <= last.position; start += SPLIT) {
-      Block blocks[SPLIT_BLOCKS];
-      for (int b = 0, page = start / PAGE; b < SPLIT_BLOCKS && page <= last.position / PAGE; b++, page++)
-        blocks[b] = page < whole ? pool.block(last.slot, page * PAGE, layer, head)
-                                 : Block{tail + (page - whole) * Block::halves(size), size};
-      for (int q = 0; q < count; q += TILE) attend_split<TILE>(queries + q, count - q, blocks, start);
+      const Split split = find_split(start, last, head, tail);
+      for (int q = 0; q < count; q += TILE) attend_split<TILE>(queries + q, count - q, split);
     }
     for (int q = 0; q < count; q++)
       for (int i = 0; i < size; i++) queries[q].out[i] /= queries[q].total;

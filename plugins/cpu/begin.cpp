@@ -22,7 +22,8 @@ struct Begin {
     const Request& request = requests[plan.slot];
     const int slot = plan.slot, length = request.length, cached = request.draft_length;
     const bool drafting = draft_rows && !plan.hosted && cached >= length - 2;
-    const int depth = plan.hosted || drafting ? std::min({plan.depth, k, request.limit - length}) : 0;
+    const int deepest = std::min({plan.depth, k, request.limit - length});
+    const int depth = plan.hosted || drafting ? deepest : 0;
     const bool rejection = drafting && request.rejection && request.temperature > 0;
     lanes[lane] = {slot, depth, drafting ? std::max(depth, 1) : 0, rejection, plan.masked};
 
@@ -31,7 +32,8 @@ struct Begin {
       rows[branch + place] = {slot, length - 1 + place, token, length - 1, branch};
     }
     if (!drafting) return;
-    if (cached == length - 2) draft_rows[2 * lane] = {slot, cached, request.previous, cached, branch};
+    if (cached == length - 2)
+      draft_rows[2 * lane] = {slot, cached, request.previous, cached, branch};
     draft_rows[2 * lane + 1] = {slot, length - 1, request.last, cached, branch};
   }
 };

@@ -11,13 +11,15 @@ void embed(Tape& tape, const Fields& fields) {
   const int hidden = fields.size("table", 1);
   with_format(fields.tensor("table").format, [&](auto format) {
     using Format = decltype(format);
-    const size_t panel_bytes = Format::panel_bytes(ceil_div(hidden, Format::GROUP));
+    const size_t panel_bytes = size_t(ceil_div(hidden, Format::GROUP)) * Format::BLOCK;
     tape.add_step(fields.integer("count"), [=](int row, Scratch) {
       if (rows[row].slot < 0) return;
       const int token = rows[row].token;
       const char* panel = table + token / PANEL * panel_bytes;
-      for (int i = 0; i < hidden; i++)
-        out[size_t(row) * hidden + i] = Format::weight(panel, token % PANEL, i);
+      for (int i = 0; i < hidden; i++) {
+        const char* block = panel + i / Format::GROUP * Format::BLOCK;
+        out[size_t(row) * hidden + i] = Format::weight(block, token % PANEL, i % Format::GROUP);
+      }
     });
   });
 }

@@ -1,50 +1,100 @@
-// A matrix product in two steps: prepare the live rows, then stream the panels past them.
+// A matrix product: prepare the live rows, then stream the panels past them.
 #include "formats.h"
 #include "ops.h"
 
 namespace ISA {
 namespace {
 
-constexpr int PREFETCH_BYTES = 2048;
-constexpr int TASK_BYTES = 1 << 20;    // at most; long enough for the prefetch to reach its stride
-constexpr int TASKS_PER_THREAD = 4;    // at least; so that a slowed thread takes fewer
+constexpr size_t LEAST_TASK_BYTES = 128 << 10;  // a stream takes a while to reach its pace
+// Up to this many rows, each thread prepares them all, which costs less than a barrier.
+constexpr int OWN_ROWS = 8;
+
+// Where each task's panels begin, and the last one's end. Every thread gets one long stream, and
+// then ever shorter ones, so that all finish together.
+std::vector<int> share_panels(int panels, size_t panel_bytes, int threads) {
+  constexpr int WHOLE = 2;  // the most streams
+  const int least = std::max(1, int(LEAST_TASK_BYTES / panel_bytes));
+  std::vector<int> starts = {0};
+  while (starts.back() < panels) {
+    const int even = ceil_div(panels - starts.back(), threads);
+    const int size = ceil_div(even < 2 * least ? even : even * 3 / 4, WHOLE) * WHOLE;
+    for (int thread = 0; thread < threads && starts.back() < panels; thread++)
+      starts.push_back(std::min(panels, starts.back() + size));
+  }
+  return starts;
+}
+
+// The rows that are not padding, dealt evenly into tiles. It opens a thread's own scratch.
+struct alignas(LINE) Live {
+  int count, tiles;
+
+  int* rows() { return reinterpret_cast<int*>(this + 1); }
+  int first(int tile) const { return tile * count / tiles; }
+};
 
 template <class Format>
 struct Linear {
+  using Prepared = typename Format::Prepared;  // a tile's are [groups][its rows]
+
   const Row* rows;
   const float *x, *bias, *gain;
   const char* weight;
   float* out;
-  int count, every, inputs, groups, outputs, panels, panels_per_task;
+  int count, every, inputs, groups, outputs;
   Ending ending;
   float eps;
-  size_t stride;  // between prepared rows
+  size_t panel_bytes;
+  std::vector<int> starts;
 
-  explicit Linear(const Fields& f, int threads)
+  Linear(const Fields& f, int threads)
       : rows(f.data<Row>("rows")), x(f.data<float>("x")), bias(f.data<float>("bias")),
         gain(f.data<float>("gain")), weight(f.data<char>("weight")), out(f.data<float>("out")),
         count(f.integer("count")), every(f.integer("every")), inputs(f.size("weight", 1)),
         groups(ceil_div(inputs, Format::GROUP)), outputs(f.size("out", 1)),
-        ending(Ending(f.integer("ending"))), eps(f.real("eps")) {
-    // A gated panel holds eight gates and their eight partners.
-    panels = ceil_div(outputs, ending == SWIGLU ? PANEL / 2 : PANEL);
-    const int most = int(TASK_BYTES / Format::panel_bytes(groups));
-    const int wanted = std::max(1, std::min(most, ceil_div(panels, TASKS_PER_THREAD * threads)));
-    panels_per_task = wanted + wanted % 2;  // whole pairs
-    // An odd number of cache lines keeps the rows of a tile out of each other's sets.
-    stride = ((Format::row_bytes(groups) + 63) / 64 | 1) * 64;
+        ending(Ending(f.integer("ending"))), eps(f.real("eps")),
+        panel_bytes(size_t(groups) * Format::BLOCK) {
+    starts = share_panels(ceil_div(outputs, panel_outputs()), panel_bytes, threads);
+  }
+
+  // A gated panel holds eight gates and their eight partners.
+  int panel_outputs() const { return ending == SWIGLU ? PANEL / 2 : PANEL; }
+
+  // A thread's own scratch holds the live rows, one row of floats, and perhaps the prepared rows.
+  size_t floats_at() const { return sizeof(Live) + ceil_div(count * sizeof(int), LINE) * LINE; }
+  size_t prepared_at() const { return floats_at() + groups * Format::GROUP * sizeof(float); }
+  size_t prepared_bytes() const { return size_t(count) * groups * sizeof(Prepared); }
+  bool shares() const { return count > OWN_ROWS; }
+  Live& live(Scratch scratch) const { return *reinterpret_cast<Live*>(scratch.own); }
+  Prepared* prepared(Scratch scratch) const {
+    return reinterpret_cast<Prepared*>(shares() ? scratch.shared : scratch.own + prepared_at());
   }
 
   int source(int row) const { return (row + 1) * every - 1; }
-  bool live(int row) const { return rows[source(row)].slot >= 0; }
 
-  // Live rows are prepared side by side, so padding costs nothing.
-  void prepare(int row, Scratch scratch) const {
-    if (!live(row)) return;
-    int rank = 0;
-    for (int earlier = 0; earlier < row; earlier++) rank += live(earlier);
+  void find_live(Scratch scratch) const {
+    Live& found = live(scratch) = {0, 0};
+    for (int row = 0; row < count; row++)
+      if (rows[source(row)].slot >= 0) found.rows()[found.count++] = row;
+    found.tiles = ceil_div(found.count, Format::ROWS);
+  }
+
+  void prepare_tile(int tile, Scratch scratch) const {
+    Live& found = live(scratch);
+    if (tile >= found.tiles) return;
+    const int first = found.first(tile), size = found.first(tile + 1) - first;
+    Prepared* to = prepared(scratch) + size_t(first) * groups;
+    for (int r = 0; r < size; r++) {
+      const float* row = normed(found.rows()[first + r], scratch);
+      for (int group = 0; group < groups; group++)
+        Format::prepare(row + group * Format::GROUP, to[group * size + r]);
+    }
+  }
+
+  // A row's input after the norm, padded with zeros to whole groups.
+  const float* normed(int row, Scratch scratch) const {
     const float* from = x + size_t(source(row)) * inputs;
-    float* padded = reinterpret_cast<float*>(scratch.own);
+    if (!gain && inputs % Format::GROUP == 0) return from;
+    float* __restrict padded = reinterpret_cast<float*>(scratch.own + floats_at());
     if (gain) {
       const float scale = inverse_rms(from, inputs, eps);
       for (int i = 0; i < inputs; i++) padded[i] = from[i] * scale * gain[i];
@@ -52,80 +102,111 @@ struct Linear {
       std::copy_n(from, inputs, padded);
     }
     std::fill(padded + inputs, padded + groups * Format::GROUP, 0.0f);
-    Format::prepare(padded, groups, scratch.shared + rank * stride);
+    return padded;
   }
 
   void multiply(int task, Scratch scratch) const {
-    int* live_rows = reinterpret_cast<int*>(scratch.own);
-    int lives = 0;
-    for (int row = 0; row < count; row++)
-      if (live(row)) live_rows[lives++] = row;
-    int panel = task * panels_per_task;
-    const int end = std::min(panels, panel + panels_per_task);
-    if constexpr (Format::PAIRED_ROWS > 0) {
-      const int pairs = lives && lives <= Format::PAIRED_ROWS ? (end - panel) / 2 : 0;
-      for (int i = 0; i < pairs; i++) multiply_pair(panel + i, pairs, live_rows, lives, scratch.shared);
-      panel += 2 * pairs;
-    }
-    for (; panel < end; panel++) multiply_panel(panel, live_rows, lives, scratch.shared);
+    const int begin = starts[task], end = starts[task + 1], lives = live(scratch).count;
+    if (lives > FEW_ROWS)
+      multiply_panels<Format::ROWS, MANY.streams>(begin, end, MANY.ahead, scratch);
+    else if (lives)
+      multiply_panels<FEW_ROWS, Format::FEW_STREAMS>(begin, end, FEW.ahead, scratch);
   }
 
-  void multiply_pair(int panel, int apart, const int* live_rows, int lives, const char* from) const {
-    const size_t bytes = Format::panel_bytes(groups);
-    F8 sums[2 * Format::PAIRED_ROWS][2];
-    multiply_tile<Format::PAIRED_ROWS, 2>(lives, weight + panel * bytes, from, {nullptr, 0, apart * bytes}, sums);
-    for (int i = 0; i < 2 * lives; i++) finish(live_rows[i % lives], panel + i / lives * apart, sums[i]);
-  }
-
-  void multiply_panel(int panel, const int* live_rows, int lives, const char* from) const {
-    const int tiles = ceil_div(lives, Format::MOST_ROWS);
-    const size_t bytes = Format::panel_bytes(groups);
-    const char* weights = weight + panel * bytes;
-    for (int tile = 0, done = 0; tile < tiles; tile++) {
-      // Several tiles each fetch a share of the next panel, so that memory is never idle.
-      const char* ahead = weights + (tiles == 1 ? PREFETCH_BYTES : bytes + tile * bytes / tiles);
-      const int size = ceil_div(lives - done, tiles - tile);
-      F8 sums[Format::MOST_ROWS][2];
-      multiply_tile<Format::MOST_ROWS, 1>(size, weights, from + done * stride, {ahead, ceil_div(64, tiles), 0}, sums);
-      for (int r = 0; r < size; r++) finish(live_rows[done + r], panel, sums[r]);
-      done += size;
+  // Cuts the panels into P runs and reads those side by side. A run that ends early repeats the
+  // last panel, to no effect.
+  template <int R, int P>
+  void multiply_panels(int begin, int end, size_t ahead, Scratch scratch) const {
+    Live& found = live(scratch);
+    const int run = ceil_div(end - begin, P), tiles = found.tiles;
+    for (int panel = begin; panel < begin + run; panel++) {
+      Reading<P> reading = {{}, 0, ahead, ceil_div(LINE / 2, tiles) * 2};
+      EACH(p, P) reading.panels[p] = weight + std::min(panel + p * run, end - 1) * panel_bytes;
+      for (int tile = 0; tile < tiles; tile++) {
+        // Several tiles each fetch a share of the next panel, so that memory is never idle.
+        if (tiles > 1) reading.ahead = panel_bytes + tile * panel_bytes / tiles;
+        const int first = found.first(tile), size = found.first(tile + 1) - first;
+        for (int r = 0; r < size; r++) {
+          const float* row = out + size_t(found.rows()[first + r]) * outputs;
+          EACH(p, P) prefetch(row + (panel + p * run) * panel_outputs());
+        }
+        alignas(LINE) float totals[R * P][PANEL];
+        multiply_tile<R>(size, reading, prepared(scratch) + size_t(first) * groups, totals[0]);
+        for (int r = 0; r < size; r++)
+          for (int p = 0; p < P && panel + p * run < end; p++)
+            finish(found.rows()[first + r], panel + p * run, totals[r * P + p]);
+      }
     }
   }
 
   template <int R, int P>
-  void multiply_tile(int size, const char* panel, const char* from, Reading reading, F8 (*sums)[2]) const {
+  INLINE void multiply_tile(int size, Reading<P> reading, const Prepared* from, float* to) const {
     if constexpr (R > 1)
-      if (size < R) return multiply_tile<R - 1, P>(size, panel, from, reading, sums);
-    Format::template multiply<R, P>(panel, groups, from, stride, reading, sums);
+      if (size < R) return multiply_tile<R - 1>(size, reading, from, to);
+    multiply_rows<R>(reading, from, groups, to);
   }
 
-  void finish(int row, int panel, const F8 (&sums)[2]) const {
+  // Not inlined, so that it has the registers to itself.
+  template <int R, int P>
+  __attribute__((noinline)) static void multiply_rows(Reading<P> reading, const Prepared* from,
+                                                      int groups, float* to) {
+    Floats totals[R][P * PARTS] = {};
+    for (int group = 0; group < groups; group++, from += R, reading.at += Format::BLOCK)
+      Format::template multiply<R, P>(reading, from, totals);
+    EACH(r, R) EACH(v, P * PARTS) store(to + (r * P * PARTS + v) * LANES, totals[r][v]);
+  }
+
+  void finish(int row, int panel, const float* totals) const {
     float* to = out + size_t(row) * outputs;
-    if (ending == SWIGLU) {
-      const int at = panel * 8, left = outputs - at;
-      const F8 gate = bias ? sums[0] + load_some(bias + at, left, 0) : sums[0];
-      const F8 up = bias ? sums[1] + load_some(bias + outputs + at, left, 0) : sums[1];
-      return store_some(to + at, left, gate / (1.0f + exp(-gate)) * up);
-    }
-    for (int half = 0, at = panel * PANEL; half < 2 && at < outputs; half++, at += 8) {
+    if (ending == SWIGLU) return finish_gated(to, panel * PANEL / 2, totals);
+    for (int at = panel * PANEL, i = 0; i < PANEL && at < outputs; i += LANES, at += LANES) {
       const int left = outputs - at;
-      const F8 product = bias ? sums[half] + load_some(bias + at, left, 0) : sums[half];
+      Floats product = load<Floats>(totals + i);
+      if (bias) product += load_some(bias + at, left, 0);
       store_some(to + at, left, ending == ADD ? load_some(to + at, left, 0) + product : product);
     }
   }
+
+  void finish_gated(float* to, int at, const float* totals) const {
+    constexpr int GATES = PANEL / 2, STEP = std::min(GATES, LANES);
+    for (int i = 0; i < GATES && at < outputs; i += STEP, at += STEP) {
+      const int left = std::min(STEP, outputs - at);
+      Floats gate = load_some(totals + i, STEP, 0), up = load_some(totals + GATES + i, STEP, 0);
+      if (bias) {
+        gate += load_some(bias + at, left, 0);
+        up += load_some(bias + outputs + at, left, 0);
+      }
+      const Floats gated = gate / (1.0f + exp(-gate)) * up;
+      left == STEP ? store_some(to + at, STEP, gated) : store_some(to + at, left, gated);
+    }
+  }
 };
+
+template <class Format>
+void add_steps(Tape& tape, const Linear<Format>& op) {
+  const int tasks = int(op.starts.size()) - 1;
+  const auto multiply = [op](int task, Scratch scratch) { op.multiply(task, scratch); };
+  if (op.shares()) {
+    tape.need_own(op.prepared_at());
+    tape.need_shared(op.prepared_bytes());
+    const auto find_live = [op](Scratch scratch) { op.find_live(scratch); };
+    const auto prepare = [op](int tile, Scratch scratch) { op.prepare_tile(tile, scratch); };
+    tape.add_step(ceil_div(op.count, Format::ROWS), prepare, find_live);
+    tape.add_step(tasks, multiply, find_live);
+  } else {
+    tape.need_own(op.prepared_at() + op.prepared_bytes());
+    tape.add_step(tasks, multiply, [op](Scratch scratch) {
+      op.find_live(scratch);
+      for (int tile = 0; tile < op.live(scratch).tiles; tile++) op.prepare_tile(tile, scratch);
+    });
+  }
+}
 
 }  // namespace
 
 void linear(Tape& tape, const Fields& fields) {
   with_format(fields.tensor("weight").format, [&](auto format) {
-    using Format = decltype(format);
-    const Linear<Format> op(fields, tape.threads);
-    tape.need_shared(op.count * op.stride);
-    tape.need_own(sizeof(float) * std::max(op.groups * Format::GROUP, op.count));
-    tape.add_step(op.count, [op](int row, Scratch scratch) { op.prepare(row, scratch); });
-    tape.add_step(ceil_div(op.panels, op.panels_per_task),
-                  [op](int task, Scratch scratch) { op.multiply(task, scratch); });
+    add_steps(tape, Linear<decltype(format)>(fields, tape.threads));
   });
 }
 

@@ -1,4 +1,4 @@
-// The Python module: tapes, the threads that replay them, and the choice of instruction set.
+// The Python module: tapes, and the threads that replay them.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/map.h>
@@ -7,65 +7,36 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
+#include "isas.h"
 #include "records.h"
 #include "workers.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
 
-#define DECLARE_ISA(name)                                \
-  namespace name {                                       \
-  void add_op(Tape&, const std::string&, const Fields&); \
-  uint32_t stream(const char*, size_t, int);             \
-  }
-DECLARE_ISA(portable)
-DECLARE_ISA(avx2)
-
 namespace {
-
-struct Isa {
-  std::string name;
-  decltype(&portable::add_op) add_op;
-  decltype(&portable::stream) stream;
-};
-
-// What this processor can run, fastest first.
-const std::vector<Isa>& usable() {
-  static const std::vector<Isa> isas = [] {
-    std::vector<Isa> found;
-#ifdef HAVE_AVX2
-    // Every processor with AVX2 and FMA has F16C too.
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
-      found.push_back({"avx2", avx2::add_op, avx2::stream});
-#endif
-    found.push_back({"portable", portable::add_op, portable::stream});
-    return found;
-  }();
-  return isas;
-}
 
 std::vector<std::string> isa_names() {
   std::vector<std::string> names;
-  for (const Isa& isa : usable()) names.push_back(isa.name);
+  for (const Isa& isa : usable_isas()) names.push_back(isa.name);
   return names;
 }
 
 void add_op(Tape& tape, const std::string& op, decltype(Fields::values) values) {
-  for (const Isa& isa : usable())
-    if (isa.name == tape.isa) return isa.add_op(tape, op, Fields{std::move(values)});
-  throw std::invalid_argument("this processor cannot run the " + tape.isa + " kernels");
+  find_isa(tape.isa).add_op(tape, op, Fields{std::move(values)});
 }
 
 // Reads `memory` once on all threads. Returns the XOR of its words, so that no read is skipped.
 uint32_t stream(Workers& workers, nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig> memory,
-                int streams) {
-  constexpr size_t TASK = 1 << 20;
+                int streams, int ahead) {
+  constexpr size_t TASK = 4 << 20;
   const char* from = reinterpret_cast<const char*>(memory.data());
   const size_t bytes = memory.size();
   std::atomic<uint32_t> check{0};
+  const auto read = usable_isas()[0].stream;
   Tape tape{};
   tape.add_step(int((bytes + TASK - 1) / TASK), [&](int task, Scratch) {
-    check ^= usable()[0].stream(from + task * TASK, std::min(TASK, bytes - task * TASK), streams);
+    check ^= read(from + task * TASK, std::min(TASK, bytes - task * TASK), streams, ahead);
   });
   nb::gil_scoped_release release;
   workers.replay(tape);

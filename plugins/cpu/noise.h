@@ -9,7 +9,8 @@ namespace ISA {
 // Strictly inside (0, 1): 23 bits and a half are exact in fp32.
 INLINE float uniform(const Request& request, Purpose purpose, int position, int token) {
   uint32_t c0 = token, c1 = position, c2 = request.choice * PURPOSES + purpose;
-  uint32_t c3 = purpose == TOKEN ? 0 : request.rounds, k0 = request.seed_low, k1 = request.seed_high;
+  uint32_t c3 = purpose == TOKEN ? 0 : request.rounds;
+  uint32_t k0 = request.seed_low, k1 = request.seed_high;
   for (int round = 0; round < 10; round++, k0 += 0x9E3779B9, k1 += 0xBB67AE85) {
     const uint64_t left = uint64_t(c0) * 0xD2511F53, right = uint64_t(c2) * 0xCD9E8D57;
     c0 = uint32_t(right >> 32) ^ c1 ^ k0, c1 = uint32_t(right);

@@ -5,6 +5,15 @@
 namespace ISA {
 namespace {
 
+void narrow(const float* from, int size, Half* to) {
+  int i = 0;
+  for (; i + LANES <= size; i += LANES) store_halves(to + i, load<Floats>(from + i));
+  if (i == size) return;
+  Half rest[LANES];
+  store_halves(rest, load_some(from + i, size - i, 0));
+  std::copy_n(rest, size - i, to + i);
+}
+
 struct Rope {
   const Row* rows;
   const float *qkv, *table, *query_gain, *key_gain;
@@ -32,15 +41,14 @@ struct Rope {
     const float* queries = qkv + size_t(index) * (heads + 2 * branch.kv_heads) * size;
     const float *keys = queries + heads * size, *values = keys + branch.kv_heads * size;
     const float* angles = table + size_t(row.position) * size;
+    float* rotated = query + size_t(index) * heads * size;
     for (int head = 0; head < heads; head++)
-      rotate(queries + head * size, query_gain, angles, query + (size_t(index) * heads + head) * size);
+      rotate(queries + head * size, query_gain, angles, rotated + head * size);
     for (int head = 0; head < branch.kv_heads; head++) {
       float key[MAX_HEAD_DIM];
       rotate(keys + head * size, key_gain, angles, key);
-      for (int i = 0; i < size; i += 8) {
-        store_halves(branch.key(layer, at, head) + i, load<F8>(key + i));
-        store_halves(branch.value(layer, at, head) + i, load<F8>(values + head * size + i));
-      }
+      narrow(key, size, branch.key(layer, at, head));
+      narrow(values + head * size, size, branch.value(layer, at, head));
     }
   }
 };

@@ -6,17 +6,17 @@ namespace ISA {
 namespace {
 
 float largest(const float* x, int size) {
-  F8 tops = splat(-INFINITY);
-  for (int i = 0; i < size; i += 8) tops = max(tops, load_some(x + i, size - i, -INFINITY));
+  Floats tops = splat(-INFINITY);
+  for (int i = 0; i < size; i += LANES) tops = max(tops, load_some(x + i, size - i, -INFINITY));
   return max_of(tops);
 }
 
 // The sum of exp(x - top) over all x at or above `cut`.
 float mass_above(const float* x, int size, float top, float cut) {
-  F8 total = {};
-  for (int i = 0; i < size; i += 8) {
-    const F8 part = load_some(x + i, size - i, -INFINITY);
-    total += select(part >= cut, exp(part - top), F8{});
+  Floats total = {};
+  for (int i = 0; i < size; i += LANES) {
+    const Floats part = load_some(x + i, size - i, -INFINITY);
+    total += part >= cut ? exp(part - top) : Floats{};
   }
   return sum_of(total);
 }
@@ -79,12 +79,12 @@ struct Sample {
   // Copies logits with non-finite ones as zero, so that a broken draft still proposes from a
   // real distribution. Says whether there were any.
   bool copy_finite(const float* raw, float* to) const {
-    F8 broken = {};
-    for (int i = 0; i < vocab; i += 8) {
-      const F8 x = load_some(raw + i, vocab - i, 0);
-      const I8 finite = abs(x) < INFINITY;
-      store_some(to + i, vocab - i, select(finite, x, F8{}));
-      broken = select(finite, broken, splat(1.0f));
+    Floats broken = {};
+    for (int i = 0; i < vocab; i += LANES) {
+      const Floats x = load_some(raw + i, vocab - i, 0);
+      const auto finite = abs(x) < INFINITY;
+      store_some(to + i, vocab - i, finite ? x : Floats{});
+      broken = finite ? broken : splat(1.0f);
     }
     return max_of(broken) > 0;
   }
@@ -106,8 +106,10 @@ struct Sample {
   void adjust(float* score, const Lane& lane, int row, int place, Scratch scratch) const {
     const Request& request = requests[lane.slot];
     if (request.biased)
-      for (int token = 0; token < vocab; token++) score[token] += bias[size_t(lane.slot) * vocab + token];
-    if (request.penalised) penalise(score, lane.slot, row, place, reinterpret_cast<int32_t*>(scratch.own));
+      for (int token = 0; token < vocab; token++)
+        score[token] += bias[size_t(lane.slot) * vocab + token];
+    if (request.penalised)
+      penalise(score, lane.slot, row, place, reinterpret_cast<int32_t*>(scratch.own));
     if (const float temperature = request.temperature; temperature > 0)
       for (int token = 0; token < vocab; token++) score[token] /= temperature;
     if (lane.masked) {
@@ -197,7 +199,8 @@ void sample(Tape& tape, const Fields& fields) {
   const int batch = fields.integer("batch");
   tape.need_own(sizeof(float) * op.vocab);
   if (op.step < 0)
-    tape.add_step(batch * (op.k + 1), [op](int row, Scratch scratch) { op.run_target(row, scratch); });
+    tape.add_step(batch * (op.k + 1),
+                  [op](int row, Scratch scratch) { op.run_target(row, scratch); });
   else
     tape.add_step(batch, [op](int lane, Scratch scratch) { op.run_draft(lane, scratch); });
 }

@@ -39,6 +39,7 @@ struct Scratch {
 struct Step {
   int tasks;
   std::function<void(int task, Scratch)> run;
+  std::function<void(Scratch)> enter;  // a thread runs it before its first of these tasks
 };
 
 struct Tape {
@@ -47,7 +48,7 @@ struct Tape {
   std::vector<Step> steps;
   size_t shared_bytes = 0, own_bytes = 0;
 
-  void add_step(int tasks, std::function<void(int, Scratch)> run);
+  void add_step(int tasks, decltype(Step::run) run, decltype(Step::enter) enter = nullptr);
   void need_shared(size_t bytes) { shared_bytes = std::max(shared_bytes, bytes); }
   void need_own(size_t bytes) { own_bytes = std::max(own_bytes, bytes); }
 };

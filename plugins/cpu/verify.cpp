@@ -51,7 +51,8 @@ struct Verify {
         return;
       }
       const bool agreed = result.accepted < lane.depth && accepts(lane, row);
-      const int token = result.tokens[result.emitted++] = agreed ? rows[row + 1].token : draws[row].token;
+      const int token = agreed ? rows[row + 1].token : draws[row].token;
+      result.tokens[result.emitted++] = token;
       result.accepted += agreed;
       result.status = status_after(request, token, request.length + result.emitted);
     }

@@ -23,13 +23,14 @@ void wait_until(Ready ready) {
 
 }  // namespace
 
-void Tape::add_step(int tasks, std::function<void(int, Scratch)> run) {
-  steps.push_back({tasks, std::move(run)});
+void Tape::add_step(int tasks, decltype(Step::run) run, decltype(Step::enter) enter) {
+  steps.push_back({tasks, std::move(run), std::move(enter)});
 }
 
 Workers::Workers(int threads) : own_(threads) {
   try {
-    for (int thread = 1; thread < threads; thread++) threads_.emplace_back(&Workers::serve, this, thread);
+    for (int thread = 1; thread < threads; thread++)
+      threads_.emplace_back(&Workers::serve, this, thread);
   } catch (...) {
     stop();
     throw;
@@ -85,8 +86,11 @@ void Workers::work(int thread) {
   const Scratch scratch = {shared_[0].bytes, own_[thread][0].bytes};
   int64_t first = 0, task = claimed_++;
   for (const Step& step : tape_->steps) {
-    for (; task < first + step.tasks; task = claimed_++) {
+    if (task < first + step.tasks) {
       wait_until([&] { return finished_.load(std::memory_order_acquire) >= first; });
+      if (step.enter) step.enter(scratch);
+    }
+    for (; task < first + step.tasks; task = claimed_++) {
       step.run(int(task - first), scratch);
       finished_.fetch_add(1, std::memory_order_release);
     }

@@ -2,11 +2,12 @@
 
 import pytest
 
+from plugins.cpu import _native
 from tools.selftest.harness import Harness
 from tools.selftest.suite import CHECKS
 
 
-@pytest.fixture(scope="module", params=["reference", "cpu", "cpu-portable"])
+@pytest.fixture(scope="module", params=["reference", *(f"cpu-{i}" for i in _native.isas())])
 def harness(request, tmp_path_factory):
     backend, _, isa = request.param.partition("-")
     with pytest.MonkeyPatch.context() as patch:

@@ -8,6 +8,7 @@ from graphs.prepared import open_rig
 from graphs.rig import Lane
 from graphs.selfcheck import relative_error
 from graphs.spec import Bucket
+from plugins.cpu import _native
 from tools.selftest.harness import Harness, Subject
 from tools.selftest.models import TINY, make_spec, random_weights
 
@@ -37,7 +38,7 @@ def scored(rig, batch, width, chunk):
     return np.stack(rows[:9])
 
 
-@pytest.mark.parametrize("isa", ["", "portable"])
+@pytest.mark.parametrize("isa", _native.isas())
 @pytest.mark.parametrize("format", ["bf16", "fp16", "fp32", "int8", "int4"])
 def test_width_batch_chunking_and_threads_change_no_bit(format, isa, tmp_path, monkeypatch):
     monkeypatch.setenv("DRAFTGRAPH_ISA", isa)

@@ -1,30 +1,40 @@
-"""The integer kernels at the ends of their ranges, where a sum could saturate."""
+"""The matrix kernels alone: at the ends of their ranges, and on matrices of many tasks."""
 
 import numpy as np
 import pytest
 
 from graphs.backends.cpu_packing import pack
+from graphs.backends.host_memory import allocate
 from graphs.quantize import dequantize, quantize
 from graphs.weights import Weight
 from plugins import records
 from plugins.cpu import _native
 
 
-def multiply(isa, format, matrix, x):
+def placed(array):
+    """A copy in the back end's own memory, which an emulated native module can see too."""
+    copy = allocate(array.nbytes).view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+def multiply(isa, format, matrix, x, threads=1, slots=0):
     stored = quantize(matrix, format)
-    packed = pack(Weight(format, {"": matrix.shape}, matrix=True), stored)
-    rows, out = np.zeros(len(x), records.ROW), np.zeros((len(x), len(matrix)), np.float32)
+    packed = placed(pack(Weight(format, {"": matrix.shape}, matrix=True), stored))
+    rows = placed(np.zeros(len(x), records.ROW))
+    rows["slot"] = slots
+    x, out = placed(x), placed(np.zeros((len(x), len(matrix)), np.float32))
     fields = {
         name: _native.Tensor(array.ctypes.data, array.shape)
         for name, array in {"rows": rows, "x": x, "out": out}.items()
     }
     fields["weight"] = _native.Tensor(packed.ctypes.data, matrix.shape, format)
-    tape = _native.Tape(isa, 1)
+    tape = _native.Tape(isa, threads)
     tape.add(
         "linear",
         fields | {"count": len(x), "every": 1, "ending": 0, "eps": 0, "bias": None, "gain": None},
     )
-    _native.Workers(1).replay(tape)
+    _native.Workers(threads).replay(tape)
     return out, dequantize(stored, format, matrix.shape[1])
 
 
@@ -49,7 +59,21 @@ def test_a_non_finite_input_spoils_its_own_row_and_no_other(isa, format, bad):
     assert np.isfinite(out).tolist() == [[True] * 4, [False] * 4, [True] * 4]
 
 
-@pytest.mark.parametrize("streams", [1, 2, 4])
-def test_the_bandwidth_probe_reads_every_byte(streams):
-    words = np.random.default_rng(0).integers(2**32, size=3 << 18 | 16, dtype=np.uint32)
-    assert _native.Workers(2).stream(words.view(np.uint8), streams) == np.bitwise_xor.reduce(words)
+@pytest.mark.parametrize("isa", _native.isas())
+@pytest.mark.parametrize("format", ["bf16", "int8", "int4"])
+def test_a_large_matrix_gives_a_row_the_same_bits_however_it_is_shared_out(isa, format):
+    random = np.random.default_rng(0)
+    matrix, x = (random.standard_normal((rows, 1100), np.float32) for rows in (1555, 19))
+    whole, weights = multiply(isa, format, matrix, x)
+    assert np.abs(whole - x @ weights.T).max() < (1.5 if format == "int4" else 0.01)
+    for threads, rows in ((2, 1), (3, 2), (2, 7), (3, 19)):
+        live = np.arange(rows) % 4 != 2
+        out, _ = multiply(isa, format, matrix, x[:rows], threads, slots=live - 1)
+        assert out[live].tobytes() == whole[:rows][live].tobytes() and not out[~live].any()
+
+
+@pytest.mark.parametrize(("streams", "ahead"), [(1, 8192), (2, 0), (4, 0)])
+def test_the_bandwidth_probe_reads_every_byte(streams, ahead):
+    words = np.random.default_rng(0).integers(2**32, size=5 << 19 | 19, dtype=np.uint32)
+    found = _native.Workers(2).stream(words.view(np.uint8), streams, ahead)
+    assert found == np.bitwise_xor.reduce(words)

@@ -1,0 +1,17 @@
+# The replayer, for Arm if the compiler is, and otherwise for AVX-512 as SIMDe emulates it.
+cmake_minimum_required(VERSION 3.18)
+project(replayer LANGUAGES CXX)
+
+include(../../../plugins/cpu/kernels.cmake)
+add_executable(replayer replayer.cpp)
+target_include_directories(replayer PRIVATE ${CPU})
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64")
+  add_kernels(replayer)
+  target_link_options(replayer PRIVATE -static)
+else()
+  find_path(SIMDE simde/x86/avx512.h REQUIRED)
+  add_isa(replayer avx512 -O1)
+  target_include_directories(avx512 SYSTEM PRIVATE simde ${SIMDE})
+  target_sources(replayer PRIVATE simde/isas.cpp ${CPU}/workers.cpp)
+  target_link_libraries(replayer PRIVATE Threads::Threads)
+endif()
