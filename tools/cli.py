@@ -41,13 +41,17 @@ def _fail(message: str, status: int = 1) -> NoReturn:
 
 
 def main() -> None:
+    run(engine, "engine")
+
+
+def run(command: click.Command, name: str) -> None:
     # NumPy's idle BLAS threads spin, and would take cores from ours.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     # Both unwind alike, so that what was half written is removed.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     try:
-        sys.exit(engine.main(prog_name="engine", standalone_mode=False) or 0)
+        sys.exit(command.main(prog_name=name, standalone_mode=False) or 0)
     except click.ClickException as error:
         error.show()
         sys.exit(error.exit_code)

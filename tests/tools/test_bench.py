@@ -45,8 +45,7 @@ def test_arms_take_turns_and_take_turns_to_go_first(bundle, monkeypatch):
     monkeypatch.setattr(
         Arm, "run", lambda arm, work: order.append((arm.name, work[0][0].tokens[0]))
     )
-    monkeypatch.setattr(runner.device, "bandwidth", lambda: 1.0)
-    interleave([Arm(name, 1, runner, Fixed(0)) for name in "ab"], WORK, 1, no_progress)
+    interleave([Arm(name, 1, runner, Fixed(0)) for name in "ab"], WORK, 1, float, no_progress)
     assert order == [("a", 5), ("b", 5), ("b", 6), ("a", 6), ("a", 7), ("b", 7)]
 
 

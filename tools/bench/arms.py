@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from engine.control.policy import Policy
 from engine.core.loop import Core
@@ -25,12 +26,12 @@ class Trace:
     submitted: float
     times: list[float] = field(default_factory=list)
     sizes: list[int] = field(default_factory=list)
-    tokens: list[int] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)  # empty from a rival, which sends only text
 
     @property
     def decoded(self) -> int:
         """The first chunk marks where decoding starts, so its tokens are not counted."""
-        return len(self.tokens) - self.sizes[0]
+        return sum(self.sizes[1:])
 
     @property
     def decode_seconds(self) -> float:
@@ -44,6 +45,16 @@ class Block:
     # Over the steps that were one round and no prefill:
     streamed_bytes: int = 0
     streamed_seconds: float = 0.0
+
+
+class Contender(Protocol):
+    """One of our policies, or another server, at one concurrency."""
+
+    name: str
+    concurrency: int
+    blocks: list[Block]
+
+    def run(self, work: Sequence[tuple[Prompt, Sampling]]) -> Block: ...
 
 
 class Arm:
@@ -102,13 +113,17 @@ class Arm:
 
 
 def interleave(
-    arms: Sequence[Arm], work: Sequence[tuple[Prompt, Sampling]], repeats: int, progress: Progress
+    arms: Sequence[Contender],
+    work: Sequence[tuple[Prompt, Sampling]],
+    repeats: int,
+    bandwidth: Callable[[], float],
+    progress: Progress,
 ) -> list[float]:
     """Runs each block on every arm before the next, taking turns to go first.
 
     Returns the memory bandwidth, as measured after each turn.
     """
-    concurrency, device = arms[0].concurrency, arms[0].core.runner.device
+    concurrency = arms[0].concurrency
     # A block of one is the finest interleaving. With more in flight it must be long enough to fill.
     size = 1 if concurrency == 1 else 2 * concurrency
     count = -(-len(work) // size) * repeats
@@ -118,6 +133,6 @@ def interleave(
         for turn in range(len(arms)):
             progress(f"Concurrency {concurrency}", len(bandwidths), count * len(arms))
             arms[(index + turn) % len(arms)].run(block)
-            bandwidths.append(device.bandwidth())
+            bandwidths.append(bandwidth())
     progress(f"Concurrency {concurrency}", 1, 1)
     return bandwidths

@@ -1,7 +1,16 @@
-"""Prints a benchmark's report."""
+"""A benchmark's report as tables."""
 
-from tools.bench.report import ArmReport, Percentiles, Ratio, Report
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tools.bench.report import ArmReport, Figures, Percentiles, Ratio, Ratios, Report
 from tools.tables import print_table
+
+
+class Table(NamedTuple):
+    title: str
+    header: list[str]
+    rows: list[list[str]]
 
 
 def _number(value: float | None, form: str = ".1f") -> str:
@@ -16,40 +25,64 @@ def _spread(times: Percentiles | None) -> str:
     )
 
 
-def _ratio(arm: ArmReport, ratio: Ratio | None) -> str:
-    if ratio is None or arm.policy == arm.baseline:
+def ratio_text(ratio: Ratio | None) -> str:
+    if ratio is None:
         return "-"
     return f"{ratio.value:.2f}" + (f" ({ratio.low:.2f} to {ratio.high:.2f})" if ratio.low else "")
 
 
-def print_report(report: Report) -> None:
-    for concurrency in dict.fromkeys(arm.concurrency for arm in report.arms):
-        arms = [arm for arm in report.arms if arm.concurrency == concurrency]
-        figures = [_figures(arm) for arm in arms]
+def columns_by_concurrency(report: Report) -> dict[int, list[Figures]]:
+    """Our arms come first."""
+    levels: dict[int, list[Figures]] = {}
+    for arm in (*report.arms, *report.rivals):
+        levels.setdefault(arm.concurrency, []).append(arm)
+    return levels
+
+
+def tables(report: Report) -> Iterator[Table]:
+    for concurrency, arms in columns_by_concurrency(report).items():
+        first, columns = arms[0], [_cells(arm) for arm in arms]
+        assert isinstance(first, ArmReport)
         title = (
-            f"Concurrency {concurrency}: {arms[0].requests} requests, {report.machine}, "
-            f"{arms[0].bandwidth_gb_per_s:.1f} GB/s measured"
+            f"Concurrency {concurrency}: {first.requests} requests, {report.machine}, "
+            f"{first.bandwidth_gb_per_s:.1f} GB/s measured"
         )
-        rows = [[name, *(column[name] for column in figures)] for name in figures[0]]
-        print_table(title, ["", *(arm.policy for arm in arms)], rows)
+        rows = [[key[1], *(column.get(key, "-") for column in columns)] for key in columns[0]]
+        yield Table(title, ["", *(arm.policy for arm in arms)], rows)
 
 
-def _figures(arm: ArmReport) -> dict[str, str]:
+def print_report(report: Report) -> None:
+    for table in tables(report):
+        print_table(*table)
+
+
+def _cells(arm: Figures) -> dict[tuple[str, str], str]:
+    """By section and label."""
     categories = arm.decode_tokens_per_s_by_category
-    reached = [rate for rate in arm.acceptance_by_depth if rate is not None]
-    return {
-        "decode, tokens/s": _number(arm.decode_tokens_per_s),
-        f"  over {arm.baseline} (95%)": _ratio(arm, arm.decode_ratio),
-        **{
-            f"  on {name}": _number(speed)
-            for name, speed in categories.items()
-            if len(categories) > 1
-        },
-        "goodput, tokens/s": _number(arm.goodput_tokens_per_s),
-        f"  over {arm.baseline} (95%) ": _ratio(arm, arm.goodput_ratio),
+    decode = {"decode, tokens/s": _number(arm.decode_tokens_per_s)}
+    goodput = {"goodput, tokens/s": _number(arm.goodput_tokens_per_s)}
+    rest = {
         "TTFT ms, p50 / 95 / 99": _spread(arm.ttft_ms),
         "ms a token": _spread(arm.time_per_token_ms),
         "gap ms": _spread(arm.gap_ms),
+        "tokens": str(arm.tokens),
+    }
+    if isinstance(arm, ArmReport):
+        own = Ratios(arm.decode_ratio, arm.goodput_ratio)
+        over = {arm.baseline: Ratios(None, None) if arm.policy == arm.baseline else own}
+        for name, ratios in (over | arm.against).items():
+            decode[f"  over {name} (95%)"] = ratio_text(ratios.decode)
+            goodput[f"  over {name} (95%)"] = ratio_text(ratios.goodput)
+        rest |= _inside(arm)
+    if len(categories) > 1:
+        decode |= {f"  on {name}": _number(speed) for name, speed in categories.items()}
+    sections = {"decode": decode, "goodput": goodput, "rest": rest}
+    return {(name, label): cell for name, part in sections.items() for label, cell in part.items()}
+
+
+def _inside(arm: ArmReport) -> dict[str, str]:
+    reached = [rate for rate in arm.acceptance_by_depth if rate is not None]
+    return {
         "acceptance by depth": " ".join(f"{rate:.2f}" for rate in reached) or "-",
         "rounds by K": " ".join(f"{k}:{rounds}" for k, rounds in arm.rounds_by_k.items()),
         "GB/s": f"{_number(arm.gb_per_s)} ({_number(arm.bandwidth_share, '.0%')})",

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import msgspec
 import numpy as np
 
-from tools.bench.arms import Arm, Block, Trace
+from tools.bench.arms import Arm, Block, Contender, Trace
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class Percentiles(msgspec.Struct):
@@ -17,15 +17,22 @@ class Percentiles(msgspec.Struct):
 
 
 class Ratio(msgspec.Struct):
-    """Against the baseline arm, with a 95% bootstrap interval over paired blocks."""
+    """Of two speeds, with a 95% bootstrap interval over paired blocks."""
 
     value: float
     low: float | None
     high: float | None
 
 
-class ArmReport(msgspec.Struct):
-    policy: str
+class Ratios(msgspec.Struct):
+    decode: Ratio | None
+    goodput: Ratio | None
+
+
+class Figures(msgspec.Struct):
+    """What a client sees, and so all that is known of a rival."""
+
+    policy: str  # or a rival's name
     concurrency: int
     requests: int
     tokens: int
@@ -35,9 +42,13 @@ class ArmReport(msgspec.Struct):
     decode_tokens_per_s: float | None  # as one request sees it
     decode_tokens_per_s_by_category: dict[str, float | None]
     goodput_tokens_per_s: float  # all requests, prefill included
+
+
+class ArmReport(Figures):
     baseline: str
     decode_ratio: Ratio | None
     goodput_ratio: Ratio | None
+    against: dict[str, Ratios]  # over each rival
     same_tokens: bool
     acceptance_by_depth: list[float | None]
     rounds_by_k: dict[int, int]
@@ -57,6 +68,7 @@ class Report(msgspec.Struct):
     max_tokens: int
     temperature: float
     arms: list[ArmReport]
+    rivals: list[Figures]
 
 
 def _over(amount: float, base: float) -> float | None:
@@ -78,7 +90,7 @@ def _decode_totals(block: Block) -> tuple[int, float]:
 
 
 def _goodput_totals(block: Block) -> tuple[int, float]:
-    return sum(len(trace.tokens) for trace in block.traces), block.seconds
+    return sum(sum(trace.sizes) for trace in block.traces), block.seconds
 
 
 def paired_ratio(ours: list[tuple[int, float]], theirs: list[tuple[int, float]]) -> Ratio | None:
@@ -99,19 +111,23 @@ def paired_ratio(ours: list[tuple[int, float]], theirs: list[tuple[int, float]])
     return Ratio(value, *np.percentile(ratio(np.array(draws)), [2.5, 97.5]).tolist())
 
 
-def summarise(arm: Arm, baseline: Arm, bandwidths: list[float]) -> ArmReport:
-    traces, others = ([t for block in one.blocks for t in block.traces] for one in (arm, baseline))
-    counters, tokens = arm.core.counters, sum(len(trace.tokens) for trace in traces)
-    bandwidth = float(np.median(bandwidths)) / 1e9
-    streamed = _over(
-        sum(block.streamed_bytes for block in arm.blocks) / 1e9,
-        sum(block.streamed_seconds for block in arm.blocks),
+def _ratios(ours: Contender, theirs: Contender) -> Ratios:
+    return Ratios(
+        *(
+            paired_ratio([*map(totals, ours.blocks)], [*map(totals, theirs.blocks)])
+            for totals in (_decode_totals, _goodput_totals)
+        )
     )
-    decode_ratio, goodput_ratio = (
-        paired_ratio([*map(totals, arm.blocks)], [*map(totals, baseline.blocks)])
-        for totals in (_decode_totals, _goodput_totals)
-    )
-    return ArmReport(
+
+
+def _traces(arm: Contender) -> list[Trace]:
+    return [trace for block in arm.blocks for trace in block.traces]
+
+
+def figures_of(arm: Contender) -> Figures:
+    traces = _traces(arm)
+    tokens = sum(sum(trace.sizes) for trace in traces)
+    return Figures(
         policy=arm.name,
         concurrency=arm.concurrency,
         requests=len(traces),
@@ -125,10 +141,25 @@ def summarise(arm: Arm, baseline: Arm, bandwidths: list[float]) -> ArmReport:
             for category in dict.fromkeys(trace.prompt.category for trace in traces)
         },
         goodput_tokens_per_s=tokens / sum(block.seconds for block in arm.blocks),
+    )
+
+
+def summarise(
+    arm: Arm, baseline: Arm, bandwidths: list[float], rivals: Sequence[Contender] = ()
+) -> ArmReport:
+    counters, ratios = arm.core.counters, _ratios(arm, baseline)
+    bandwidth = float(np.median(bandwidths)) / 1e9
+    streamed = _over(
+        sum(block.streamed_bytes for block in arm.blocks) / 1e9,
+        sum(block.streamed_seconds for block in arm.blocks),
+    )
+    return ArmReport(
+        **msgspec.structs.asdict(figures_of(arm)),
         baseline=baseline.name,
-        decode_ratio=decode_ratio,
-        goodput_ratio=goodput_ratio,
-        same_tokens=[trace.tokens for trace in traces] == [trace.tokens for trace in others],
+        decode_ratio=ratios.decode,
+        goodput_ratio=ratios.goodput,
+        against={rival.name: _ratios(arm, rival) for rival in rivals},
+        same_tokens=[t.tokens for t in _traces(arm)] == [t.tokens for t in _traces(baseline)],
         acceptance_by_depth=[*map(_over, counters.accepted, counters.reached)],
         rounds_by_k=dict(sorted(counters.rounds_by_k.items())),
         gb_per_s=streamed,

@@ -11,11 +11,12 @@ from engine.front.prompts import Prompts
 from graphs.bundle import Bundle
 from graphs.prepared import prepare
 from graphs.sampling import Sampling
-from graphs.storage import require_writable, write_record
+from graphs.storage import require_writable, write_record, write_whole
 from tools.bench.arms import Arm, interleave
 from tools.bench.display import print_report
-from tools.bench.prompts import OUR_PROMPTS, read_prompts
-from tools.bench.report import FORMAT_VERSION, Report, summarise
+from tools.bench.prompts import OUR_PROMPTS, Prompt, read_prompts
+from tools.bench.report import FORMAT_VERSION, ArmReport, Figures, Report, figures_of, summarise
+from tools.bench.rival import Rival, Server
 from tools.flags import kv_tokens_flag, numbers, threads_flag
 from tools.progress import show_progress
 
@@ -35,6 +36,14 @@ _File, _Positive = click.Path(path_type=Path, dir_okay=False), click.IntRange(1,
     "--temperature", type=click.FloatRange(0, 1000), default=0.0, help="Requests are seeded."
 )
 @click.option("--repeats", type=_Positive, default=1, help="Passes over the prompts.")
+@click.option(
+    "--against",
+    multiple=True,
+    metavar="[NAME=]URL",
+    help="An OpenAI-compatible server with the same tokenizer, to race. May be repeated.",
+)
+@click.option("--against-model", metavar="ID", help="[default: the first that a server lists]")
+@click.option("--html", "html_path", type=_File, help="Also write the report here, as a page.")
 @click.option("--json", "json_path", type=_File, help="Also write the report here.")
 @kv_tokens_flag
 @threads_flag
@@ -47,6 +56,9 @@ def bench(
     max_tokens: int,
     temperature: float,
     repeats: int,
+    against: tuple[str, ...],
+    against_model: str | None,
+    html_path: Path | None,
     json_path: Path | None,
     kv_tokens: int | None,
     threads: int,
@@ -58,34 +70,45 @@ def bench(
         read_policy(name, spec)
     if not all(1 <= level <= 4096 for level in concurrency):
         raise click.BadParameter("each must be from 1 to 4096", param_hint="--concurrency")
-    if json_path:
-        require_writable(json_path)
-    ends = bundle.text.eos_tokens
+    for output in filter(None, (json_path, html_path)):
+        require_writable(output)
+    servers = _servers(against, against_model, names)
+    ends, encoder = bundle.text.eos_tokens, Prompts(bundle)
     work = [
         (
             prompt,
             Sampling(max_tokens=max_tokens, stop_tokens=ends, temperature=temperature, seed=seed),
         )
-        for seed, prompt in enumerate(
-            read_prompts(prompts or OUR_PROMPTS, Prompts(bundle), spec, limit)
-        )
+        for seed, prompt in enumerate(read_prompts(prompts or OUR_PROMPTS, encoder, spec, limit))
     ]
 
-    reports = []
+    def count(text: str) -> int:
+        return len(encoder.tokenizer.encode(text, add_special_tokens=False))
+
+    # Untimed, so that nobody pays for the first touch of memory. It is no prompt of the benchmark,
+    # which a rival would then find in its cache.
+    warm_up = [(Prompt("", work[0][0].tokens[:1]), Sampling(max_tokens=2))]
+    for server in servers:
+        Rival(server, 1, count).run(warm_up)
+
+    reports: list[ArmReport] = []
+    rival_reports: list[Figures] = []
     with show_progress() as progress:
         prepared = prepare(bundle, threads, progress)
         runner, profile = prepared.load(kv_tokens), prepared.profile
         with contextlib.closing(runner.device):
-            # Untimed, so that no arm pays for the first touch of memory.
-            Arm("warm-up", 1, runner, Fixed(0)).run([(work[0][0], Sampling(max_tokens=2))])
+            Arm("warm-up", 1, runner, Fixed(0)).run(warm_up)
             for level in dict.fromkeys(concurrency):
                 arms = [
                     Arm(n, level, runner, make_policy(n, spec, profile.surface, prepared.priors))
                     for n in names
                 ]
-                bandwidths = interleave(arms, work, repeats, progress)
+                rivals = [Rival(server, level, count) for server in servers]
+                probe = runner.device.bandwidth
+                bandwidths = interleave([*arms, *rivals], work, repeats, probe, progress)
                 baseline = next((arm for arm in arms if arm.name == "off"), arms[0])
-                reports += [summarise(arm, baseline, bandwidths) for arm in arms]
+                reports += [summarise(arm, baseline, bandwidths, rivals) for arm in arms]
+                rival_reports += map(figures_of, rivals)
     report = Report(
         format_version=FORMAT_VERSION,
         bundle=bundle.manifest.id,
@@ -97,7 +120,22 @@ def bench(
         max_tokens=max_tokens,
         temperature=temperature,
         arms=reports,
+        rivals=rival_reports,
     )
     print_report(report)
     if json_path:
         write_record(json_path, report)
+    if html_path:
+        from tools.bench.page import render_page  # matplotlib is slow to import
+
+        write_whole(html_path, render_page(report).encode())
+
+
+def _servers(against: tuple[str, ...], model: str | None, policies: list[str]) -> list[Server]:
+    if model and not against:
+        raise click.UsageError("--against-model needs --against")
+    servers = [Server(given, model) for given in against]
+    names = [*policies, *(server.name for server in servers)]
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        raise click.UsageError(f"two arms are called {twice!r}; name one, as in --against NAME=URL")
+    return servers

@@ -1,0 +1,213 @@
+"""How far quantised models stray from the exact one: KL divergence on real text.
+
+The text is cut into windows, and each window's second half is scored, as llama-perplexity does.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+import msgspec
+import numpy as np
+
+from graphs.backends import Progress
+from graphs.bundle import Bundle
+from graphs.errors import UserError
+from graphs.prepared import open_rig, prepare
+from graphs.quantize import GROUPS
+from graphs.rig import Lane, Rig
+from graphs.spec import Bucket
+from graphs.storage import require_writable, write_record
+from graphs.text_settings import read_tokenizer
+from graphs.textfiles import read_text
+from tools.cli import run
+from tools.flags import threads_flag
+from tools.progress import show_progress
+from tools.tables import print_table
+
+FORMAT_VERSION = 1
+_MAGIC = b"_logits_"
+# llama-perplexity saves no log-probability more than this below the best. Every model is cut off
+# alike, so that the figures compare.
+_DEPTH = 16
+
+
+class Divergence(msgspec.Struct):
+    name: str
+    mean: float  # nats a token
+    standard_error: float  # over windows
+    p99: float
+    same_top_token: float
+    by_window: list[float]
+
+
+class DivergenceReport(msgspec.Struct):
+    format_version: int
+    exact: str
+    text: str
+    window: int
+    positions: int
+    models: list[Divergence]
+
+
+def read_saved_logits(path: Path) -> tuple[np.ndarray, np.ndarray]:
+    """The windows of tokens and the rows in a file of `llama-perplexity --save-all-logits`."""
+    with path.open("rb") as file:
+        head = file.read(len(_MAGIC) + 12)
+    problem = f"{path} is neither a bundle nor a whole file of llama-perplexity's logits"
+    if len(head) < len(_MAGIC) + 12 or not head.startswith(_MAGIC):
+        raise UserError(problem)
+    window, vocab, windows = np.frombuffer(head, "<i4", offset=len(_MAGIC)).tolist()
+    scored, start = window - window // 2 - 1, len(head) + 4 * windows * window
+    size = 8 + 2 * (vocab + vocab % 2)
+    if min(scored, vocab, windows) < 1 or path.stat().st_size != start + windows * scored * size:
+        raise UserError(problem)
+    fields = {"names": ["step", "least", "levels"], "formats": ["<f4", "<f4", ("<u2", vocab)]}
+    row = np.dtype({**fields, "itemsize": size})  # type: ignore[call-overload]
+    tokens = np.fromfile(path, "<i4", windows * window, offset=len(head))
+    return tokens.reshape(windows, window), np.memmap(path, row, "r", start, (windows, scored))
+
+
+def _saved_logprobs(rows: np.ndarray) -> Iterator[np.ndarray]:
+    for window in rows:
+        yield window["least"][:, None] + window["step"][:, None] * window["levels"]
+
+
+def window_logprobs(rig: Rig, tokens: np.ndarray) -> np.ndarray:
+    """After each token of the second half but the last: [positions, vocab]."""
+    bucket, rows = Bucket(rig.spec.batches[0], rig.spec.ks[-1], False), []
+    cached, end = 0, len(tokens) - 1
+    for start in range(len(tokens) // 2, end, bucket.k + 1):
+        # A round keeps only the drafts that it agrees with, so the text is prefilled after it.
+        rig.fill("target", 0, tokens[: start + 1], cached)
+        rig.load(0, tokens[: start + 1], drafting=False)
+        drafts = tokens[start + 1 : min(end, start + bucket.k + 1)].tolist()
+        rig.round(bucket, [Lane(0, drafts=drafts)])
+        rows.append(rig.logits(bucket)[0, : len(drafts) + 1])
+        cached = start
+    logits = np.concatenate(rows)
+    logits -= logits.max(axis=1, keepdims=True)
+    total = np.exp(logits).sum(axis=1, keepdims=True, dtype=np.float64)
+    return np.asarray(np.maximum(logits, -_DEPTH) - np.log(total), np.float32)
+
+
+def kl_divergence(exact: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """By position, from log-probabilities, over the tokens that the exact model gives a chance."""
+    chance = np.where(exact > exact.min(axis=1, keepdims=True), np.exp(exact), 0)
+    return np.asarray((chance * (exact - other)).sum(axis=1, dtype=np.float64))
+
+
+def _summarise(name: str, kl: np.ndarray, agreed: np.ndarray) -> Divergence:
+    means = kl.mean(axis=1)
+    error = float(means.std(ddof=1) / np.sqrt(len(means)))
+    p99 = float(np.percentile(kl, 99))
+    return Divergence(name, float(kl.mean()), error, p99, float(agreed.mean()), means.tolist())
+
+
+def _cut_text(path: Path, bundle: Bundle, windows: int, window: int) -> np.ndarray:
+    tokens = read_tokenizer(bundle.source_folder).encode(read_text(path)).ids
+    if len(tokens) < windows * window:
+        raise UserError(f"{path} has {len(tokens)} tokens, too few for {windows} windows")
+    return np.array(tokens[: windows * window], np.int32).reshape(windows, window)
+
+
+def _bundle_logprobs(
+    bundle: Bundle, tokens: np.ndarray, threads: int, progress: Progress
+) -> Iterator[np.ndarray]:
+    prepared = prepare(bundle, threads, progress)
+    backend, tuning = prepared.backend, prepared.check.tuning
+    with open_rig(backend, prepared.recipe, tokens.shape[1], threads, tuning) as rig:
+        for window in tokens:
+            yield window_logprobs(rig, window)
+
+
+def _name(bundle: Bundle) -> str:
+    return f"{bundle.spec.target.name} ({bundle.spec.target.format})"
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("exact_path", metavar="EXACT", type=click.Path(path_type=Path))
+@click.argument("paths", metavar="OTHER...", nargs=-1, required=True, type=Path)
+@click.option("--text", type=click.Path(path_type=Path, dir_okay=False), help="What to score.")
+@click.option("--windows", type=click.IntRange(min=2), default=16, help="Taken from --text.")
+@click.option("--window", type=click.IntRange(min=4), default=256, help="Tokens in each.")
+@click.option("--json", "json_path", type=click.Path(path_type=Path, dir_okay=False))
+@threads_flag
+def divergence(
+    exact_path: Path,
+    paths: tuple[Path, ...],
+    text: Path | None,
+    windows: int,
+    window: int,
+    json_path: Path | None,
+    threads: int,
+) -> None:
+    """Compare models with the bundle EXACT, which has its checkpoint's own precision.
+
+    Each OTHER is a bundle, or a file of `llama-perplexity --save-all-logits`. Such a file brings
+    its own tokens, which then stand in for --text.
+    """
+    exact = Bundle(exact_path)
+    if exact.spec.target.format in GROUPS:
+        raise UserError(f"{exact_path} is quantised; build EXACT without --weights")
+    saved = {path: read_saved_logits(path) for path in paths if path.is_file()}
+    bundles = {path: Bundle(path) for path in paths if path not in saved}
+    if bool(saved) == bool(text):
+        raise click.UsageError("give either --text or files of logits")
+    tokens = _cut_text(text, exact, windows, window) if text else next(iter(saved.values()))[0]
+    for path, (theirs, rows) in saved.items():
+        if rows["levels"].shape[2] != exact.spec.vocab or not np.array_equal(theirs, tokens):
+            raise UserError(f"{path} was made with other tokens, or another vocabulary")
+        if theirs.min() < 0 or theirs.max() >= exact.spec.vocab:
+            raise UserError(f"{path} holds a token that is not in the vocabulary")
+    for bundle in (exact, *bundles.values()):
+        if bundle.spec.vocab != exact.spec.vocab or bundle.spec.max_context < tokens.shape[1]:
+            raise UserError(f"{bundle.path} has another vocabulary, or too short a context")
+    if json_path:
+        require_writable(json_path)
+
+    with show_progress() as progress:
+        others = [
+            _saved_logprobs(saved[path][1])
+            if path in saved
+            else _bundle_logprobs(bundles[path], tokens, threads, progress)
+            for path in paths
+        ]
+        scores = []
+        for truth, *found in zip(
+            _bundle_logprobs(exact, tokens, threads, progress), *others, strict=True
+        ):
+            best = truth.argmax(axis=1)
+            scores.append([(kl_divergence(truth, one), one.argmax(1) == best) for one in found])
+            progress("Scoring windows", len(scores), len(tokens))
+    by_model = np.array(scores).transpose(1, 2, 0, 3)  # [model, KL or agreed, window, position]
+    names = [path.name if path in saved else _name(bundles[path]) for path in paths]
+    report = DivergenceReport(
+        format_version=FORMAT_VERSION,
+        exact=_name(exact),
+        text=text.name if text else "the tokens in the files of logits",
+        window=tokens.shape[1],
+        positions=by_model[0, 0].size,
+        models=[_summarise(name, *one) for name, one in zip(names, by_model, strict=True)],
+    )
+    _print(report)
+    if json_path:
+        write_record(json_path, report)
+
+
+def _print(report: DivergenceReport) -> None:
+    rows = [
+        [
+            m.name,
+            f"{m.mean:.5f} ± {m.standard_error:.5f}",
+            f"{m.p99:.4f}",
+            f"{m.same_top_token:.1%}",
+        ]
+        for m in report.models
+    ]
+    title = f"KL divergence from {report.exact}, over {report.positions} positions"
+    print_table(title, ["", "mean, nats", "p99", "same top token"], rows)
+
+
+if __name__ == "__main__":
+    run(divergence, "python -m tools.bench.divergence")
