@@ -10,19 +10,19 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from engine.control.acceptance import LONGEST_MATCH, VERDICT, Acceptance, History, Rates
-from engine.control.candidates import Batch, Prospect, depths_by_match, price, prospect
+from engine.control.acceptance import VERDICT, Acceptance, History
+from engine.control.candidates import Batch, Prospect, price, prospect
 from engine.control.costs import Costs
 from engine.control.decisions import PLAIN, Action, Candidate, Decision, Load, Observation
 from engine.control.hysteresis import ENABLE, Hysteresis, SaturationGate
+from engine.control.offers import FEW, Offers
 from engine.control.policy import Policy
 from engine.control.probes import Probes
 from engine.core.requests import Request
 from graphs.priors import Evidence
 from graphs.spec import Bucket, Spec
 
-REVIEW_ROUNDS = 4  # between two pricings of the same requests, or as many as there are requests
-FEW = 8  # requests up to which lookup is priced every round. Of more, this many stand for all
+REVIEW_ROUNDS = 8  # between two pricings of the same requests, or as many as there are requests
 HORIZON = 128  # tokens over which a catch-up must pay, if the request may run that long
 
 
@@ -33,7 +33,7 @@ class Adaptive(Policy):
         super().__init__(costs)
         self._spec, self._costs, self._depths = spec, costs, spec.ks[1:]
         self._model = Acceptance("model", spec.ks[-1], priors) if model else None
-        self._lookup = Acceptance("lookup", LONGEST_MATCH, priors) if lookup else None
+        self._lookup = Offers(spec, costs, priors) if lookup else None
         self.may_draft = model
         self.hysteresis, self._gate = Hysteresis(), SaturationGate()
         self._probes = Probes(spec, costs)
@@ -44,7 +44,6 @@ class Adaptive(Policy):
         self._feasible: dict[int, Candidate] = {}
         self._lanes: dict[int, list[tuple[Request, int]]] = {}  # by K, each request's depth
         self._offer: Candidate | None = None  # lookup's, if it beats what stands
-        self._row_worth = 0.0  # in tokens, of one more row of lookup's
 
     def new_epoch(self) -> None:
         super().new_epoch()
@@ -65,7 +64,11 @@ class Adaptive(Policy):
             self.drafting = standing.k > 0
             for request, depth in self._lanes[standing.k]:
                 request.depth = depth
-        offers = self._price_lookup(ready, load, standing) if reviewed or len(ready) <= FEW else []
+        offers: list[Candidate] = []
+        if self._lookup and (reviewed or len(ready) <= FEW):
+            if reviewed or changed:
+                self._lookup.forget()
+            self._offer, offers = self._lookup.consider(ready, self._batch, load, standing)
         action, reason = self._settle(ready, load, standing)
         if reviewed or changed or offers or reason:
             reason = reason or changed or "held"
@@ -107,15 +110,8 @@ class Adaptive(Policy):
         if self._turn < len(ready) and (request := ready[self._turn]).speculate:
             if self._model and request.history:
                 self._model.update(request.history, request.sampling, request.length)
-            if request.lookup:
-                self._refresh_lookup(request)
-
-    def _refresh_lookup(self, request: Request) -> Rates:
-        assert self._lookup and request.lookup
-        rates = self._lookup.update(request.lookup.history, request.sampling, request.length)
-        if len(self._ready) > FEW:
-            request.depth_by_match = depths_by_match(rates, self._depths[-1], self._row_worth)
-        return rates
+            if self._lookup and request.lookup:
+                self._lookup.refresh(request, many=len(ready) > FEW)
 
     def _review_is_due(self, ready: list[Request], load: Load) -> bool:
         batch, count = self._batch, len(ready)
@@ -182,58 +178,4 @@ class Adaptive(Policy):
                 horizon = min(request.limit - request.length, HORIZON)
                 token_ms = self._costs.catch_up_ms(backlog, request.draft_length) / horizon
             prospects.append(prospect(request, rates, 0, model.places, token_ms, backlog > 0))
-        return prospects
-
-    def _price_lookup(
-        self, ready: list[Request], load: Load, standing: Candidate
-    ) -> list[Candidate]:
-        """Sets the offer, and returns all of lookup's candidates."""
-        self._offer = None
-        prospects = self._lookup_prospects(ready[:FEW], standing) if self._lookup else []
-        if not prospects:
-            return []
-        best = standing.tokens_low / standing.ms_high
-        batch, weight = Batch(*self._batch[:3], best, load), max(1.0, len(ready) / FEW)
-        candidates, chosen, deepest = [], [], 0
-        for k in self._depths:
-            candidate, depths = price(self._costs, batch, "lookup", k, prospects, weight)
-            candidates.append(candidate)
-            deepest = max(depths)
-            if (
-                deepest
-                and not candidate.refused
-                and candidate.tokens_low > best * candidate.ms_high
-            ):
-                best, self._offer, chosen = (
-                    candidate.tokens_low / candidate.ms_high,
-                    candidate,
-                    depths,
-                )
-        if self._offer and len(ready) <= FEW:
-            for one, depth in zip(prospects, chosen, strict=True):
-                one.request.depth_by_match = (0, *[depth] * LONGEST_MATCH)
-        elif self._offer:
-            bucket = Bucket(batch.size, self._offer.k, False)
-            self._row_worth = (
-                self._costs.planes[bucket].row_ms * self._costs.scale(bucket)[1] * best
-            )
-        return candidates
-
-    def _lookup_prospects(self, ready: list[Request], standing: Candidate) -> list[Prospect]:
-        """Empty if no request has a match."""
-        matches = [
-            (request, (request.lookup or request.start_lookup()).advance())
-            for request in ready
-            if request.speculate
-        ]
-        if not any(match for _, match in matches):
-            return []
-        prospects, size = [], self._spec.chunk_sizes[0]
-        # Tokens that lookup emits leave the draft behind, and it must catch up to serve again.
-        token_ms = self._costs.catch_up_ms(size, 0) / size if standing.k else 0.0
-        for request, match in matches:
-            assert request.lookup
-            rates = request.lookup.history.rates or self._refresh_lookup(request)
-            deepest = self._depths[-1] if match else 0
-            prospects.append(prospect(request, rates, match - 1, deepest, token_ms, False))
         return prospects

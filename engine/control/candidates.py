@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from engine.control.acceptance import LONGEST_MATCH, Rates
+from engine.control.acceptance import Rates
 from engine.control.costs import Costs
 from engine.control.decisions import Candidate, Load, Proposer
 from engine.core.requests import Request
@@ -99,15 +99,3 @@ def _refusal(
         if sum(max(need, 0) for need in needs) > batch.load.pages:
             return "too few pages"
     return None if costs.fits(ms, batch.load.time_ms) else "longer than the gap allows"
-
-
-def depths_by_match(rates: Rates, deepest: int, worth: float) -> list[int]:
-    """How deep lookup should go after a match of each length, if a row costs `worth` tokens."""
-    depths = [0]
-    for first in range(LONGEST_MATCH):
-        depth, chance = 0, rates.low[first]
-        while depth < deepest and chance >= worth:
-            depth += 1
-            chance *= rates.low[min(first + depth, LONGEST_MATCH - 1)]
-        depths.append(depth)
-    return depths
