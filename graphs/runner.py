@@ -1,8 +1,10 @@
 """The host's half of a program: what to write before a replay, and what to read after it."""
 
+import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from graphs.backends import Device
@@ -10,6 +12,8 @@ from graphs.buffers import pages_for
 from graphs.sampling import LEAST_TEMPERATURE, Sampling
 from graphs.spec import Bucket, Chunk, Spec
 from plugins import records
+
+_in_record_order = operator.itemgetter(*list(records.word_offsets(records.REQUEST))[:-1])
 
 
 class Cursor(NamedTuple):
@@ -23,7 +27,7 @@ class Cursor(NamedTuple):
     omitted: int = 0  # tokens before `tokens`. Without penalties, only the last two are needed
 
 
-class Launched(NamedTuple):
+class Launched(msgspec.Struct, frozen=True):
     """A round that is on its way. Each function waits for that round alone."""
 
     results: Callable[[], np.ndarray]
@@ -101,6 +105,7 @@ class Runner:
             "draft_length": cursor.draft_length,
             "previous": tokens[max(len(tokens) - 2, 0)],
             "last": tokens[-1],
+            "status": 0,
             "rounds": cursor.rounds,
             "generation": cursor.generation,
             "limit": min(cursor.prompt_length + sampling.max_tokens, self.spec.max_context),
@@ -123,8 +128,5 @@ class Runner:
             else min(sampling.logprobs, self.spec.vocab),
             "stop_count": len(sampling.stop_tokens),
         }
-        record = np.zeros(1, records.REQUEST)
-        for name, value in fields.items():
-            record[name] = value
-        record["stops"][0, : len(sampling.stop_tokens)] = sampling.stop_tokens
-        return record
+        stops = [*sampling.stop_tokens, *[0] * (records.MAX_STOPS - len(sampling.stop_tokens))]
+        return np.array([(*_in_record_order(fields), stops)], records.REQUEST)

@@ -1,5 +1,6 @@
 """All that decides a bundle's programs: the models, their formats and the buckets."""
 
+import functools
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -27,7 +28,16 @@ class Bucket(NamedTuple):
 
     @property
     def name(self) -> str:
-        return f"{'draft' if self.drafted else 'round'}-b{self.batch}-k{self.k}"
+        return _bucket_name(self)
+
+    @property
+    def hosted(self) -> bool:
+        return self.k > 0 and not self.drafted
+
+
+@functools.cache  # the loop asks every round
+def _bucket_name(bucket: Bucket) -> str:
+    return f"{'draft' if bucket.drafted else 'round'}-b{bucket.batch}-k{bucket.k}"
 
 
 class Chunk(NamedTuple):

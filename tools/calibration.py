@@ -85,7 +85,7 @@ def _of_lookup(prompts: list[list[int]], answers: Sequence[Answer], sampled: boo
     accepted, rejected = [0.0] * LONGEST_MATCH, [0.0] * LONGEST_MATCH
     for prompt, answer in zip(prompts, answers, strict=True):
         lookup = Lookup(prompt + answer.tokens, len(prompt))
-        lookup.advance()
+        lookup.advance(len(prompt) + len(answer.tokens))
         for place in range(LONGEST_MATCH):
             accepted[place] += lookup.history.accepted[place]
             rejected[place] += lookup.history.rejected[place]

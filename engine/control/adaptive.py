@@ -72,7 +72,7 @@ class Adaptive(Policy):
         action, reason = self._settle(ready, load, standing)
         if reviewed or changed or offers or reason:
             reason = reason or changed or "held"
-            found = (len(ready), *action, reason, self._candidates + offers)
+            found = (len(ready), action.proposer, action.k, reason, self._candidates + offers)
             self.decisions.append(Decision(self._round, self.epoch, *found))
         return action
 
@@ -90,7 +90,7 @@ class Adaptive(Policy):
             return Action("lookup", chosen.k), "lookup promises more"
         if standing.k:
             return Action("model", standing.k), None
-        if self._model and self._probes.probe(ready, self._batch._replace(load=load), plain):
+        if self._model and self._probes.probe(ready, self._batch.at(0.0, load), plain):
             return Action("model", self._depths[0]), "probe"
         return PLAIN, None
 
@@ -106,8 +106,10 @@ class Adaptive(Policy):
 
     def _refresh_one(self, ready: list[Request]) -> None:
         """Requests take turns to have their verdicts taken in, so no round pays for many."""
-        self._turn = (self._turn + 1) % max(len(ready), REVIEW_ROUNDS)
-        if self._turn < len(ready) and (request := ready[self._turn]).speculate:
+        pace = 1 if len(ready) <= FEW else 3
+        self._turn = (self._turn + 1) % max(pace * len(ready), REVIEW_ROUNDS)
+        turn, resting = divmod(self._turn, pace)
+        if not resting and turn < len(ready) and (request := ready[turn]).speculate:
             if self._model and request.history:
                 self._model.update(request.history, request.sampling, request.length)
             if self._lookup and request.lookup:
@@ -136,7 +138,7 @@ class Adaptive(Policy):
         self._candidates, self._lanes = [plain], {0: []}
         prospects = self._model_prospects(ready)
         for k in self._depths if prospects else ():
-            candidate, depths = price(costs, Batch(*batch[:3], rate, load), "model", k, prospects)
+            candidate, depths = price(costs, batch.at(rate, load), "model", k, prospects)
             self._candidates.append(candidate)
             self._lanes[k] = [(one.request, d) for one, d in zip(prospects, depths, strict=True)]
             if not candidate.refused:
@@ -144,7 +146,7 @@ class Adaptive(Policy):
         if load.prefilling and not self.hysteresis.k and rate * plain.ms_high > plain.tokens_low:
             self._look_ahead(batch, prospects)
         self._feasible = {one.k: one for one in self._candidates if not one.refused}
-        self._ready, self._batch = ready, Batch(*batch[:3], rate, load)
+        self._ready, self._batch = ready, batch.at(rate, load)
         # It must also come before the requests can outgrow the profile's support.
         reach = costs.planes[Bucket(size, spec.ks[-1], False)].reach - batch.tokens
         rounds = max(REVIEW_ROUNDS, len(ready))
@@ -160,7 +162,7 @@ class Adaptive(Policy):
         size, weight = self._spec.bucket_for(requests, 0).batch, requests / now.requests
         batch = Batch(size, requests, round(now.tokens * weight), 0.0, now.load)
         plain, _ = price(self._costs, batch, "none", 0, [])
-        batch = batch._replace(rate=plain.tokens_low / plain.ms_high)
+        batch = batch.at(plain.tokens_low / plain.ms_high, batch.load)
         then = (price(self._costs, batch, "model", k, prospects, weight)[0] for k in self._depths)
         if not any(one.tokens_low > (1 + ENABLE) * batch.rate * one.ms_high for one in then):
             reason = "would not pay once the prompts in prefill join"

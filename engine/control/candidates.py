@@ -1,6 +1,6 @@
 """Prices one round: each proposer at each K, with every request as deep as pays for it."""
 
-from typing import NamedTuple
+import msgspec
 
 from engine.control.acceptance import Rates
 from engine.control.costs import Costs
@@ -10,7 +10,7 @@ from graphs.buffers import pages_for
 from graphs.spec import Bucket
 
 
-class Prospect(NamedTuple):
+class Prospect(msgspec.Struct, frozen=True):
     """What drafts would bring one request."""
 
     request: Request
@@ -37,7 +37,7 @@ def prospect(
     return Prospect(request, survival, low, mean, token_ms, optional)
 
 
-class Batch(NamedTuple):
+class Batch(msgspec.Struct, frozen=True):
     """The requests of a round, and what time is worth to them."""
 
     size: int  # of the bucket
@@ -45,6 +45,9 @@ class Batch(NamedTuple):
     tokens: int
     rate: float  # tokens a millisecond that the best choice so far gives
     load: Load
+
+    def at(self, rate: float, load: Load) -> "Batch":
+        return Batch(self.size, self.requests, self.tokens, rate, load)
 
 
 def price(
@@ -59,22 +62,23 @@ def price(
 
     A draft is kept if its chance of being emitted is worth more than the time that its row takes.
     """
-    bucket = Bucket(batch.size, k, proposer == "model")
+    bucket = costs.buckets[batch.size, k, proposer == "model"]
     plane, (scale, high) = costs.planes[bucket], costs.scale(bucket)
     worth = plane.row_ms * high * batch.rate
     depths, low, mean, extra_ms = [], 0.0, 0.0, 0.0
-    for _, survival, lows, means, token_ms, optional in prospects:
-        depth = min(k, len(survival))
+    for one in prospects:
+        survival, lows, means = one.survival, one.low, one.mean
+        depth = k if k < len(survival) else len(survival)
         while depth and survival[depth - 1] < worth:
             depth -= 1
-        charge_ms = token_ms * (1 + means[depth])
-        if optional and lows[depth] - depth * worth <= charge_ms * batch.rate:
+        charge_ms = one.token_ms * (1 + means[depth])
+        if one.optional and lows[depth] - depth * worth <= charge_ms * batch.rate:
             depth, charge_ms = 0, 0.0
         depths.append(depth)
         low, mean, extra_ms = low + lows[depth], mean + means[depth], extra_ms + charge_ms
     if k and (used := costs.k_for[max(depths)]) != k:
         # If nobody goes that deep, the round runs in a smaller bucket.
-        bucket = Bucket(batch.size, used, bucket.drafted and used > 0)
+        bucket = costs.buckets[batch.size, used, bucket.drafted and used > 0]
         plane, (scale, high) = costs.planes[bucket], costs.scale(bucket)
     ms = plane.ms(batch.requests + round(weight * sum(depths)), batch.tokens)
     refused = _refusal(costs, batch, bucket, ms * scale, prospects, depths) if k else None

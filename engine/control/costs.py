@@ -19,7 +19,7 @@ from graphs.surface import LEAST_NOISE, Cost, Surface
 DEFAULT_GAP_ROUNDS = 12  # the default bound on a stream's gap, in plain rounds of one request
 DOUBT = 0.25  # an upper bound lies this many standard deviations up
 NOTICEABLE = 0.18  # a level or a skew, as a logarithm, from which it is reported
-_RUN = 4  # rounds of one program that are taken in together
+_WINDOW = 8  # rounds that are taken in together, a program at a time
 _LEVEL_WANDER = 0.015**2  # a round
 _SKEW_MEMORY = 4000  # rounds over which a skew that is not seen again returns to the profile's
 _JUMP = 3.0  # standard deviations
@@ -32,6 +32,7 @@ class Costs:
     def __init__(self, spec: Spec, surface: Surface) -> None:
         self._spec = spec
         self.planes: dict[Bucket, Cost] = {b: surface.costs[b.name] for b in spec.buckets}
+        self.buckets: dict[tuple[int, int, bool], Bucket] = {b: b for b in spec.buckets}
         self.k_for = [min(k for k in spec.ks if k >= depth) for depth in range(spec.ks[-1] + 1)]
         self._chunks = {chunk: surface.costs[chunk.name] for chunk in spec.chunks}
         self._envelope = max(surface.envelope(), 1 + 2 * LEAST_NOISE)
@@ -46,7 +47,7 @@ class Costs:
         self._state, self._covariance = np.zeros(len(self._prior)), np.diag(self._prior)
         self._logs: list[float] = self._state.tolist()
         self._variances: list[float] = self._prior.tolist()
-        self._bucket, self._run, self._total = spec.buckets[0], 0, 0.0
+        self._window: list[tuple[Bucket, float]] = []
         self._surprises = [0.0] * (_DRAFTED + 1)  # each family's last, if it was beyond belief
         self._last_family = _PLAIN
         self._contrasts = self._since_plain = self._unfaded = 0
@@ -106,12 +107,15 @@ class Costs:
         self._since_plain = self._since_plain + 1 if bucket.k else 0
         if not seen.ms or seen.ms < 0 or seen.tokens > plane.reach:
             return
-        if self._run and bucket != self._bucket:
-            self._take_in()
-        self._bucket, self._run = bucket, self._run + 1
-        self._total += math.log(seen.ms / plane.ms(seen.rows, seen.tokens))
-        if self._run == _RUN:
-            self._take_in()
+        self._window.append((bucket, math.log(seen.ms / plane.ms(seen.rows, seen.tokens))))
+        if len(self._window) == _WINDOW or (self._contrasts and not bucket.k):
+            errors: dict[Bucket, list[float]] = {}
+            for bucket, error in self._window:
+                errors.setdefault(bucket, []).append(error)
+            self._window = []
+            for bucket, found in errors.items():
+                self._take_in(bucket, sum(found) / len(found), len(found))
+            self._logs, self._variances = self._state.tolist(), self._covariance.diagonal().tolist()
 
     def drift(self) -> Drift:
         misranked = {}
@@ -128,10 +132,9 @@ class Costs:
             return Drift("misranked" if misranked else "steady", ratio, misranked)
         return Drift("slower" if level > 0 else "faster", ratio, {})
 
-    def _take_in(self) -> None:
-        (family, own), run, logs = self._places[self._bucket], self._run, self._logs
-        surprise = self._total / run - logs[_LEVEL] - logs[family] - logs[own]
-        self._run, self._total = 0, 0.0
+    def _take_in(self, bucket: Bucket, error: float, run: int) -> None:
+        (family, own), state = self._places[bucket], self._state
+        surprise = error - state.item(_LEVEL) - state.item(family) - state.item(own)
         self._fade(run)
         self._covariance[_LEVEL, _LEVEL] += _LEVEL_WANDER * run
         if family == _PLAIN:
@@ -151,8 +154,7 @@ class Costs:
         self._surprises[family], self._last_family = 0.0, family
         gain = column / variance
         self._state += gain * surprise
-        self._covariance -= gain[:, None] * column
-        self._logs, self._variances = self._state.tolist(), self._covariance.diagonal().tolist()
+        self._covariance -= np.dot(gain[:, None], column[None])
 
     def _spread(self, family: int, own: int, run: int) -> tuple[np.ndarray, float]:
         """The state's covariance with a run's mean, and that mean's variance."""

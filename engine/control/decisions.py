@@ -1,6 +1,6 @@
 """The records that pass between the loop and a policy, and those that explain a choice."""
 
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal
 
 import msgspec
 
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 Proposer = Literal["none", "model", "lookup"]
 
 
-class Action(NamedTuple):
+class Action(msgspec.Struct, frozen=True):
     """Who drafts, and how deep at most. A request may be held to less."""
 
     proposer: Proposer
@@ -22,7 +22,7 @@ class Action(NamedTuple):
 PLAIN = Action("none", 0)
 
 
-class Load(NamedTuple):
+class Load(msgspec.Struct, frozen=True):
     """What a policy is told besides the requests that the next round would serve."""
 
     prefilling: int  # requests that will join soon
@@ -32,7 +32,7 @@ class Load(NamedTuple):
     time_ms: float  # that the round may take, within the bound on a stream's gap
 
 
-class Observation(NamedTuple):
+class Observation(msgspec.Struct, frozen=True):
     """What became of a round."""
 
     epoch: int  # the policy's, at the launch

@@ -27,6 +27,7 @@ class Hysteresis:
         self._held = -1
         self._leads: dict[int, tuple[float, int]] = {}  # by K: milliseconds, and rounds
         self._tokens = self._ms = 0.0
+        self._unchallenged: dict[int, Candidate] | None = None  # at these prices nobody gains
 
     def update(self, candidates: dict[int, Candidate], saturated: bool) -> str | None:
         """Once a round, with the feasible candidates by K. Returns why K changed, if it did."""
@@ -36,8 +37,10 @@ class Hysteresis:
             rates = {k: one.tokens_low / one.ms_high for k, one in candidates.items()}
             rates[0] *= 1 + enable
             return self._switch(max(rates, key=rates.__getitem__), reason)
-        held, leads = candidates[self.k], self._leads
         self._held += 1
+        if candidates is self._unchallenged:
+            return None
+        held, leads = candidates[self.k], self._leads
         self._tokens += _SMOOTHING * (held.tokens_low - self._tokens)
         self._ms += _SMOOTHING * (held.ms_high - self._ms)
         token_ms, disable = self._ms / self._tokens, -enable if saturated else DISABLE
@@ -48,7 +51,9 @@ class Hysteresis:
             lead += saved - other.ms_high * (1 + margin)
             if lead > 0:
                 leads[k] = (lead, rounds + 1)
-        if leads and self._held >= DWELL:
+        if not leads:
+            self._unchallenged = candidates
+        elif self._held >= DWELL:
             patient = [k for k, (_, rounds) in leads.items() if rounds >= PATIENCE]
             if best := [k for k in patient if k in candidates]:
                 k = max(best, key=lambda k: leads[k][0] / leads[k][1])

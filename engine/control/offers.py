@@ -11,7 +11,8 @@ from graphs.priors import Evidence
 from graphs.spec import Bucket, Spec
 from plugins.records import MAX_K
 
-FEW = 8  # requests up to which lookup is priced every round. Of more, this many stand for all
+FEW = 8  # requests up to which lookup is priced every round
+_SAMPLE = 4  # of any more, this many stand for all
 _AFTER_ANY_MATCH = [(0, *[depth] * LONGEST_MATCH) for depth in range(MAX_K + 1)]
 
 
@@ -39,15 +40,18 @@ class Offers:
         self, ready: list[Request], batch: Batch, load: Load, standing: Candidate
     ) -> tuple[Candidate | None, list[Candidate]]:
         """The offer, if it beats what stands, and the candidates that were priced for it anew."""
-        sample = [request for request in ready[:FEW] if request.speculate]
-        matches = [min((r.lookup or r.start_lookup()).advance(), LONGEST_MATCH) for r in sample]
+        looked_at = ready if len(ready) <= FEW else ready[:_SAMPLE]
+        sample = [request for request in looked_at if request.speculate]
+        matches = [
+            min((r.lookup or r.start_lookup()).advance(r.length), LONGEST_MATCH) for r in sample
+        ]
         if not any(matches):
             return None, []
         key, candidates = (*matches, load.time_ms), list[Candidate]()
         if key not in self._known:
-            batch = Batch(*batch[:3], standing.tokens_low / standing.ms_high, load)
+            batch = batch.at(standing.tokens_low / standing.ms_high, load)
             prospects = self._prospects(sample, matches, standing)
-            self._known[key] = self._best(batch, prospects, candidates)
+            self._known[key] = self._best(batch, prospects, len(ready) / len(looked_at), candidates)
         offer, depths = self._known[key]
         if offer and len(ready) <= FEW:
             for request, depth in zip(sample, depths, strict=True):
@@ -55,9 +59,9 @@ class Offers:
         return offer, candidates
 
     def _best(
-        self, batch: Batch, prospects: list[Prospect], candidates: list[Candidate]
+        self, batch: Batch, prospects: list[Prospect], weight: float, candidates: list[Candidate]
     ) -> tuple[Candidate | None, list[int]]:
-        costs, rate, weight = self._costs, batch.rate, max(1.0, batch.requests / FEW)
+        costs, rate = self._costs, batch.rate
         offer, chosen = None, []
         for k in self._depths:
             candidate, depths = price(costs, batch, "lookup", k, prospects, weight)

@@ -65,7 +65,7 @@ class Probes:
             subject = min(able, key=lambda request: request.backlog)
         assert subject is not None
         hope = [prospect(subject, _HOPE, 0, k, 0.0, False)]
-        candidate, _ = price(costs, batch._replace(rate=0.0), "model", k, hope)
+        candidate, _ = price(costs, batch, "model", k, hope)
         # However cheap the profile makes it look, a probe ends unless drafts are accepted.
         extra_ms = max(candidate.ms - plain.ms, 4 * SHARE * plain.ms)
         if not going:

@@ -3,15 +3,27 @@
 from collections import Counter
 
 from engine.control.acceptance import VERDICT
+from graphs.spec import Bucket
 
 
 class Counters:
     def __init__(self, deepest: int) -> None:
-        self.rounds_by_k: Counter[int] = Counter()
-        self.rounds_by_proposer: Counter[str] = Counter()
+        self.rounds: Counter[Bucket] = Counter()
         self.prefills = self.dropped = 0
         self.verdicts = [0] * VERDICT**2  # how many lanes had each
         self._depths = range(1, deepest + 1)
+
+    @property
+    def rounds_by_k(self) -> dict[int, int]:
+        ks = sorted({bucket.k for bucket in self.rounds})
+        return {k: sum(n for bucket, n in self.rounds.items() if bucket.k == k) for k in ks}
+
+    @property
+    def rounds_by_proposer(self) -> dict[str, int]:
+        found: Counter[str] = Counter()
+        for bucket, count in self.rounds.items():
+            found["model" if bucket.drafted else "lookup" if bucket.k else "none"] += count
+        return dict(found)
 
     @property
     def reached(self) -> list[int]:

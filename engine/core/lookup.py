@@ -2,11 +2,12 @@
 
 from engine.control.acceptance import LONGEST_MATCH, History
 
+_DIGIT = 20  # bits. Larger token ids could only make a guess worse
 _ORDER = 3  # suffixes up to this long are indexed; longer matches grow from them
 
 
 class Lookup:
-    """Each token costs one comparison while a match goes on, and three dictionary entries if not.
+    """Each token costs one comparison while a match goes on, and three look-ups at most if not.
 
     `tokens[source - match : source]` equals the last `match` tokens, so `tokens[source]` is the
     guess. Every guess is scored when its token arrives, whether or not it was ever drafted. So
@@ -17,26 +18,22 @@ class Lookup:
 
     def __init__(self, tokens: list[int], prompt_length: int) -> None:
         self._tokens = tokens  # the request's own list, which only grows
-        self._after: dict[int, int] = {}  # a suffix, and the position that last followed it
+        self._after: dict[int, int] = {}  # by suffix, the position after an occurrence
         self._seen = self.source = self.match = 0
         self.history = History(LONGEST_MATCH)
-        self._read(prompt_length)
+        self.advance(prompt_length)
         self.history = History(LONGEST_MATCH)  # guesses at the prompt say nothing of the answer
-
-    def advance(self) -> int:
-        """Reads the tokens that are new, and returns the length of the match."""
-        if self._seen < len(self._tokens):
-            self._read(len(self._tokens))
-        return self.match
 
     def propose(self, depth: int) -> list[int]:
         drafts = self._tokens[self.source : self.source + depth]
         # A match that runs into the end is a repeating pattern, which is taken to go on.
         return drafts if len(drafts) == depth else (drafts * depth)[:depth]
 
-    def _read(self, end: int) -> None:
+    def advance(self, end: int) -> int:
+        """Reads the tokens up to `end`, and returns the length of the match."""
         tokens, after, source, match = self._tokens, self._after, self.source, self.match
         accepted, rejected = self.history.accepted, self.history.rejected
+        earliest = after.setdefault
         for position in range(self._seen, end):
             token = tokens[position]
             if match:
@@ -50,15 +47,19 @@ class Lookup:
                 else:
                     rejected[place] += 1
                     match = 0
-            # A suffix's key has a 32-bit digit for each token. Only a missing token gives a zero.
-            one = token + 1
-            two = one | (tokens[position - 1] + 1) << 32 if position else -2
-            three = two | (tokens[position - 2] + 1) << 64 if position > 1 else -3 - position
-            if three in after:
-                source, match = after[three], 3
-            elif match < 2 and two in after:
-                source, match = after[two], 2
+            # A suffix's key has a digit for each token. Only a missing token gives a zero.
+            one, following = token + 1, position + 1
+            two = one + (tokens[position - 1] + 1 << _DIGIT) if position else -1
+            three = (
+                two + (tokens[position - 2] + 1 << 2 * _DIGIT) if position > 1 else -2 - position
+            )
+            if (found := earliest(three, following)) != following:
+                source, match = found, 3
+            elif (found := earliest(two, following)) != following:
+                if match < 2:
+                    source, match = found, 2
             elif not match and one in after:
                 source, match = after[one], 1
-            after[one] = after[two] = after[three] = position + 1
+            after[one] = following
         self._seen, self.source, self.match = end, source, match
+        return match

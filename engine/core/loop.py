@@ -77,7 +77,7 @@ class Core:
         self._land()
         self._flight = flight
         # Host drafts are made from published tokens, so no round is queued behind theirs.
-        if flight and (not self.runner.device.queues or flight.proposer == "lookup"):
+        if flight and (not self.runner.device.queues or flight.bucket.hosted):
             self._land()
 
     def _admit(self) -> None:
@@ -146,8 +146,8 @@ class Core:
         counters, scheduler, costs = self.counters, self.scheduler, self.policy.costs
         pages = scheduler.pages
         return Stats(
-            rounds_by_k=dict(sorted(counters.rounds_by_k.items())),
-            rounds_by_proposer=dict(counters.rounds_by_proposer),
+            rounds_by_k=counters.rounds_by_k,
+            rounds_by_proposer=counters.rounds_by_proposer,
             reached_by_depth=counters.reached,
             accepted_by_depth=counters.accepted,
             tokens=scheduler.served,

@@ -4,8 +4,8 @@ import bisect
 import itertools
 import struct
 from collections.abc import Callable
-from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from engine.control.acceptance import LONGEST_MATCH, VERDICT
@@ -26,7 +26,7 @@ _STRIDE = 4 * PAGE  # positions
 _BROKEN = int(Status.BROKEN)
 
 
-class Flight(NamedTuple):
+class Flight(msgspec.Struct, frozen=True):
     """A round that was launched. Nothing in it changes, whatever happens to its requests."""
 
     bucket: Bucket
@@ -39,10 +39,6 @@ class Flight(NamedTuple):
     epoch: int
     started: float | None  # None if other work was queued just before it
 
-    @property
-    def proposer(self) -> str:
-        return "model" if self.bucket.drafted else "lookup" if self.bucket.k else "none"
-
 
 class Rounds:
     def __init__(
@@ -53,6 +49,7 @@ class Rounds:
         self._plan = empty_plan(self._spec.slots)
         self._bytes = self._plan.view(np.uint8).data
         self._generations = itertools.count()
+        self._buckets: dict[tuple[int, int, bool], Bucket] = {b: b for b in self._spec.buckets}
         self._plenty = 4 * self._spec.slots * _STRIDE // PAGE  # pages
         self._prefills = 0  # as of the last launch
         self._landed = 0.0
@@ -80,16 +77,14 @@ class Rounds:
 
     def publish(self, flight: Flight, events: list[Emitted]) -> Observation:
         """Waits for the round. Each request takes all of its result, or none of it."""
-        bucket, requests, generations, depths, launched = flight[:5]
-        words = launched.results().view(np.int32).reshape(bucket.batch, -1)
+        bucket, requests, launched = flight.bucket, flight.requests, flight.launched
+        words = np.frombuffer(launched.results().tobytes(), np.int32).reshape(bucket.batch, -1)
         logprobs = launched.logprobs().reshape(bucket.batch, -1) if launched.logprobs else None
         before, self._landed = self._landed, self._clock()
-        heads, outputs = (
-            words[:, :_TOKENS].tolist(),
-            words[:, _TOKENS : _TOKENS + bucket.k + 1].tolist(),
-        )
+        heads = words[:, :_TOKENS].tolist()
+        outputs = words[:, _TOKENS : _TOKENS + bucket.k + 1].tolist()
         counts, served, judged, verdicts = self._counters.verdicts, 0, [], []
-        lanes = zip(requests, generations, depths, heads, outputs, strict=False)
+        lanes = zip(requests, flight.generations, flight.depths, heads, outputs, strict=False)
         for request, launched_as, planned, head, tokens in lanes:
             if request.generation != launched_as:
                 continue  # it ended, or was preempted or reloaded, after the launch
@@ -119,8 +114,7 @@ class Rounds:
             if status:
                 self._scheduler.finish(request, spoilt=status == _BROKEN)
         self._scheduler.served += served
-        self._counters.rounds_by_k[bucket.k] += 1
-        self._counters.rounds_by_proposer[flight.proposer] += 1
+        self._counters.rounds[bucket] += 1
         # A queued round began when the one before it ended. One with a dead lane did less work.
         whole = flight.started is not None and served >= len(requests)
         ms = 1000 * (self._landed - max(flight.started or 0.0, before)) if whole else None
@@ -150,7 +144,7 @@ class Rounds:
             depth = 0
             if k and request.speculate:
                 lookup = request.lookup or request.start_lookup()
-                match = lookup.advance()
+                match = lookup.advance(request.length)
                 depth = request.depth_by_match[match if match < LONGEST_MATCH else LONGEST_MATCH]
                 if depth > k:
                     depth = k
@@ -194,7 +188,7 @@ class Rounds:
         """The smallest that was built and holds the plan."""
         batches, ks = self._spec.batches, self._spec.ks
         batch, k = batches[bisect.bisect_left(batches, lanes)], ks[bisect.bisect_left(ks, deepest)]
-        return Bucket(batch, k, model and k > 0)
+        return self._buckets[batch, k, model and k > 0]
 
     def _start_time(self) -> float | None:
         behind_prefill = self._runner.device.queues and self._counters.prefills != self._prefills

@@ -36,7 +36,9 @@ class HostBuffers:
         self.arrays[buffer].reshape(-1)[at : at + data.size] = data.reshape(-1)
 
     def read(self, buffer: str, rows: int, first: int = 0) -> np.ndarray:
-        return self.arrays[buffer][first : first + rows].copy()
+        part = self.arrays[buffer][first : first + rows]
+        # NumPy would copy records field by field, which takes several times as long.
+        return np.ndarray(part.shape, part.dtype, bytearray(part.tobytes()))
 
     def fetch(self, buffer: str, rows: int) -> Callable[[], np.ndarray]:
         found = self.read(buffer, rows)

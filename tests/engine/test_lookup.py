@@ -17,7 +17,7 @@ def test_a_match_is_real_and_the_longest_up_to_three(text, prompt):
     lookup = Lookup(tokens, len(tokens))
     for token in text[prompt:]:
         tokens.append(token)
-        match, source = lookup.advance(), lookup.source
+        match, source = lookup.advance(len(tokens)), lookup.source
         assert min(match, 3) == min(longest_repeated_suffix(tokens), 3)
         assert not match or tokens[source - match : source] == tokens[-match:]
         assert source < len(tokens)
@@ -27,7 +27,7 @@ def test_a_copy_is_followed_past_an_edit_and_scored_without_being_drafted():
     tokens = list(range(30))
     lookup = Lookup(tokens, 30)
     tokens += [0, 1, 2, 3, 99, 5, 6]
-    assert lookup.advance() == 2 and lookup.propose(3) == [7, 8, 9]
+    assert lookup.advance(len(tokens)) == 2 and lookup.propose(3) == [7, 8, 9]
     assert lookup.history.accepted[:4] == [2, 1, 1, 0] and lookup.history.rejected[3] == 1
 
 
@@ -45,5 +45,5 @@ def test_a_token_costs_the_same_few_reads_however_long_the_text():
             return super().__getitem__(index)
 
     tokens = Counted((index * index) % 7 + index % 1000 // 999 for index in range(20_000))
-    Lookup(tokens, 10_000).advance()
+    Lookup(tokens, 10_000).advance(len(tokens))
     assert Counted.reads <= 4 * len(tokens)

@@ -169,7 +169,7 @@ def test_a_round_from_an_earlier_epoch_is_published_and_teaches_nothing():
     [request], costs = run.core.scheduler.running, run.core.policy.costs
 
     def known():
-        return copy.deepcopy([request.history.verdicts, costs.drift(), costs._run])
+        return copy.deepcopy([request.history.verdicts, costs.drift(), costs._window])
 
     before, run.core.speculation = known(), False
     [event] = run.step()

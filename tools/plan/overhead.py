@@ -26,7 +26,7 @@ from tools.selftest.models import TINY, make_spec
 from tools.tables import print_table
 
 FORMAT_VERSION = 1
-POLICIES = ("off", "fixed:3@model", "fixed:3@lookup", "adaptive")
+POLICIES = ("off", "fixed:3@model", "fixed:3@lookup", "adaptive@lookup", "adaptive")
 _AGREEMENT, _COPIED, _COPY_LENGTH = 0.8, 0.5, 12
 _WARM_ROUNDS = 64
 
@@ -64,7 +64,7 @@ def _server(case: Case, longest: int) -> Server:
     spec: Spec = make_spec(TINY, TINY, "bf16", batches, (0, 1, 2, 3, 5), (64, 2048), longest)
     costs = {b.name: Cost(5 + 0.5 * b.k * b.drafted, 0.005, 0, 2**30) for b in spec.buckets}
     costs |= {chunk.name: Cost(1, 0.001, 0, 2**30) for chunk in spec.chunks}
-    limits = Limits(max_queue=case.queued, prefix_cache=True)
+    limits = Limits(max_queue=case.queued, prefix_cache=True, draft_prefill="always")
     return Server(spec, Surface(costs), case.batch * pages_for(longest), limits=limits)
 
 
