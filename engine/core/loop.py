@@ -79,6 +79,8 @@ class Core:
         # Host drafts are made from published tokens, so no round is queued behind theirs.
         if flight and (not self.runner.device.queues or flight.bucket.hosted):
             self._land()
+        elif flight and not self.scheduler.running:
+            self._abandon()  # it is all padding, and an idle core must hold nothing of the device's
 
     def _admit(self) -> None:
         """Seats newcomers, and prefills those who need it."""
@@ -136,9 +138,12 @@ class Core:
             self._flight = None
             self.policy.observe(self._rounds.publish(flight, self._events))
 
+    def _abandon(self) -> None:
+        self._flight, self._rounds.disturbed = None, True
+
     def _roll_back(self) -> None:
         """What was published stands, and the device is loaded from it again."""
-        self._flight = None
+        self._abandon()
         for request in self.scheduler.running:
             request.unload()
 

@@ -53,6 +53,7 @@ class Rounds:
         self._plenty = 4 * self._spec.slots * _STRIDE // PAGE  # pages
         self._prefills = 0  # as of the last launch
         self._landed = 0.0
+        self.disturbed = False  # whether a round that nobody will wait for may still be running
 
     def launch(self, ready: list[Request], action: Action, epoch: int) -> Flight:
         """Every request must have a page for its next token, or be able to take one."""
@@ -192,8 +193,9 @@ class Rounds:
 
     def _start_time(self) -> float | None:
         behind_prefill = self._runner.device.queues and self._counters.prefills != self._prefills
+        shared, self.disturbed = behind_prefill or self.disturbed, False
         self._prefills = self._counters.prefills
-        return None if behind_prefill else self._clock()
+        return None if shared else self._clock()
 
     def _report(self, request: Request, records: np.ndarray) -> list[Logprob]:
         top = min(request.sampling.logprobs or 0, self._spec.vocab)

@@ -1,6 +1,7 @@
 """The queue, the prefix cache, the bound on a stream's gap, and when the draft is prefilled."""
 
 import pytest
+from msgspec.structs import replace
 
 from engine.core.messages import Submit
 from engine.core.scheduler import AGEING_TOKENS
@@ -136,3 +137,10 @@ def test_the_cache_gives_up_its_oldest_pages_from_their_end(bundle):
         answer(core, prompt(170, seed))
     assert answer(core, prompt(170, 2))[1] == 160
     assert 0 < answer(core, prompt(170, 0))[1] < 160
+
+
+def test_a_core_is_idle_with_its_last_token_though_a_round_was_queued_behind_it():
+    """Or a core that shares its device would come back to a fetch that has been overwritten."""
+    run = simulation("fixed:2", [replace(script(0.8, 10), max_tokens=99)])
+    run.device.queues = True
+    assert run.closed_loop(1).core.idle and len(run.served[0].tokens) == 10

@@ -20,6 +20,7 @@ from graphs.sampling import Sampling
 from graphs.spec import Spec
 from graphs.storage import require_writable, write_record
 from graphs.surface import Cost, Surface
+from tools.cli import run
 from tools.plan.recording import Script
 from tools.plan.simulation import Server, Simulation
 from tools.selftest.models import TINY, make_spec
@@ -84,20 +85,20 @@ class _Subject:
 
     def __init__(self, policy: str, case: Case, scripts: list[Script]) -> None:
         longest = case.context + scripts[0].max_tokens
-        run = Simulation(_server(case, longest), policy, scripts)
-        self._core, self._device_ns, replay = run.core, 0, run.device.replay
+        virtual = Simulation(_server(case, longest), policy, scripts)
+        self._core, self._device_ns, replay = virtual.core, 0, virtual.device.replay
 
         def untimed(program: str) -> None:
             start = time.thread_time_ns()
             replay(program)
             self._device_ns += time.thread_time_ns() - start
 
-        run.device.replay = untimed  # type: ignore[method-assign]
+        virtual.device.replay = untimed  # type: ignore[method-assign]
         for _ in scripts:
-            run.submit()
+            virtual.submit()
         for key in range(case.batch, case.batch + case.queued):
-            assert run.core.scheduler.submit(Submit(key, [1] * 32, Sampling(max_tokens=1)))
-        while len(run.core.step()) < case.batch:
+            assert virtual.core.scheduler.submit(Submit(key, [1] * 32, Sampling(max_tokens=1)))
+        while len(virtual.core.step()) < case.batch:
             pass
         self.time(_WARM_ROUNDS)
 
@@ -153,4 +154,4 @@ def main(turns: int, rounds: int, json_path: Path | None) -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run(main, "python -m tools.plan.overhead")

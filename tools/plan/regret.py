@@ -12,6 +12,7 @@ import numpy as np
 
 from graphs.backends import Progress
 from graphs.storage import require_writable, write_record
+from tools.cli import run
 from tools.flags import numbers
 from tools.plan import workloads
 from tools.plan.recording import Script
@@ -65,10 +66,12 @@ def compare(
     for done, cell in enumerate(cells, 1):
         before = work[USELESS] if cell.workload == RETURNING else []
         for policy in ("off", *fixed, "adaptive@model", "adaptive@auto"):
-            run = Simulation(server, policy, before + work[cell.workload])
-            started = run.closed_loop(cell.concurrency, len(before)).clock()
-            served = run.closed_loop(cell.concurrency).served[len(before) :]
-            cell.goodput[policy] = sum(len(one.tokens) for one in served) / (run.clock() - started)
+            virtual = Simulation(server, policy, before + work[cell.workload])
+            started = virtual.closed_loop(cell.concurrency, len(before)).clock()
+            served = virtual.closed_loop(cell.concurrency).served[len(before) :]
+            cell.goodput[policy] = sum(len(one.tokens) for one in served) / (
+                virtual.clock() - started
+            )
         progress("Simulating", done, len(cells))
     return cells
 
@@ -110,4 +113,4 @@ def main(
 
 
 if __name__ == "__main__":
-    main()
+    run(main, "python -m tools.plan.regret")
