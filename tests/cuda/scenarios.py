@@ -136,7 +136,10 @@ def the_tuner_takes_what_is_fastest_unless_it_changes_bits(harness):
     )
     path.write_bytes(msgspec.json.encode(launches))
     clock = iter([0, 10, 0, 11, 0, 9, 0, 1]).__next__
-    assert tuner.tune(recipe, no_progress, clock) == {"target.gate_up/16": fast[0]}
+    assert tuner.tune(recipe, no_progress, clock) == {
+        "target.gate_up/16": fast[0],
+        "target.gate_up/16" + tuner.OTHER_BITS: "wrong",
+    }
 
 
 @scenario

@@ -27,7 +27,7 @@ def report(gpu):
 @pytest.mark.parametrize("name", all_steps(tiny=True))
 def test_step(name, report):
     [step] = [step for step in report[1]["steps"] if step["name"] == name]
-    expected = "skipped" if name == "memory/compute-sanitizer" else "passed"
+    expected = "skipped" if name in ("memory/compute-sanitizer", "overlap/suite") else "passed"
     assert step["status"] == expected, step.get("message")
 
 

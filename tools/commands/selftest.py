@@ -63,7 +63,7 @@ def selftest(
     report = Report(FORMAT_VERSION, backend, chosen.machine(), target, _versions(), False, 0, [])
     with tempfile.TemporaryDirectory(prefix="selftest-") as folder:
         command = partial(worker_command, backend, Path(folder), threads, tiny)
-        for outcome in run_steps(names, command, seconds, step_seconds=seconds / 3):
+        for outcome in run_steps(names, command, seconds, step_seconds=seconds / 2):
             click.echo(f"{outcome.status:8}{outcome.seconds or 0:7.1f} s  {outcome.name}", err=True)
             if outcome.status == "failed":
                 click.echo(outcome.message, err=True)

@@ -32,6 +32,10 @@ def bundle_path(harness: Harness, subject: Subject) -> Path:
 def prepared(harness: Harness, subject: Subject, stages: Stages | None = None) -> Prepared:
     """Built once for all the harnesses that share a folder."""
     path, spec, stages = bundle_path(harness, subject), subject.spec, stages or Stages()
+    unfinished = path.with_suffix(".unfinished")
+    assert not unfinished.exists(), "its build failed or ran out of time, and is not tried again"
+    unfinished.parent.mkdir(parents=True, exist_ok=True)
+    unfinished.touch()
     if not path.exists():
         with staged_folder(path, replace=False) as stage:
             write_weights(stage, spec, subject.weights(spec), stages)
@@ -41,4 +45,6 @@ def prepared(harness: Harness, subject: Subject, stages: Stages | None = None) -
             tokenizer.save(str(stage / "source" / TOKENIZER))
             seal(stage, harness.name, spec, TextSettings(None, {}, (), Defaults()))
             stages("Hashing", 1, 1)
-    return prepare(Bundle(path), harness.threads, stages)
+    ready = prepare(Bundle(path), harness.threads, stages)
+    unfinished.unlink()
+    return ready

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from graphs.backends import Recipe, get_backend, no_progress
+from graphs.backends import Recipe, Tuning, get_backend, no_progress
 from graphs.prepared import open_rig
 from graphs.programs import all_programs
 from graphs.rig import Rig
@@ -21,9 +21,11 @@ class Subject(NamedTuple):
 
 
 class Harness:
-    def __init__(self, backend: str, folder: Path, threads: int) -> None:
+    def __init__(
+        self, backend: str, folder: Path, threads: int, tuning: Tuning | None = None
+    ) -> None:
         self.name, self.backend = backend, get_backend(backend)
-        self.folder, self.threads = folder, threads
+        self.folder, self.threads, self._tuning = folder, threads, tuning
 
     def recipe(self, subject: Subject) -> Recipe:
         """Derived once for all the harnesses that share a folder."""
@@ -36,7 +38,8 @@ class Harness:
         return recipe
 
     def rig(self, subject: Subject) -> contextlib.AbstractContextManager[Rig]:
-        return open_rig(self.backend, self.recipe(subject), subject.spec.max_context, self.threads)
+        recipe, tokens = self.recipe(subject), subject.spec.max_context
+        return open_rig(self.backend, recipe, tokens, self.threads, self._tuning)
 
     @contextlib.contextmanager
     def with_oracle(self, subject: Subject) -> Iterator[tuple[Rig, Rig]]:

@@ -1,5 +1,7 @@
 """Times transformers on a model's shape: `generate` with a static cache, compiled on a GPU."""
 
+import importlib
+import itertools
 import statistics
 import time
 from typing import Any
@@ -22,7 +24,8 @@ class _Stopwatch:
         pass
 
     def tokens_per_s(self) -> float:
-        return (len(self.times) - 2) / (self.times[-1] - self.times[1])
+        """From the median gap, as each call makes a new cache and may capture its graph again."""
+        return 1 / statistics.median(b - a for a, b in itertools.pairwise(self.times[1:]))
 
 
 def time_transformers(subject: Subject, harness: Harness) -> dict[str, Any]:
@@ -49,7 +52,10 @@ def time_transformers(subject: Subject, harness: Harness) -> dict[str, Any]:
     with torch.device("cuda" if on_gpu else "cpu"):
         model = models.from_config(transformers.LlamaConfig(**settings), dtype=torch.bfloat16)
         prompt = torch.randint(shape.vocab, (1, prompt_tokens))
-    watches = [_Stopwatch() for _ in range(4)]
+    dynamo: Any = importlib.import_module("torch._dynamo")
+    dynamo.reset()
+    dynamo.utils.counters.clear()
+    watches = [_Stopwatch() for _ in range(3)]
     for watch in watches:
         model.eval().generate(
             prompt,
@@ -61,8 +67,9 @@ def time_transformers(subject: Subject, harness: Harness) -> dict[str, Any]:
     figures = {
         # The first run compiles and captures.
         "tokens_per_s": statistics.median(watch.tokens_per_s() for watch in watches[1:]),
-        "compiled": hasattr(model, "_compiled_call"),
+        "compiled_graphs": dynamo.utils.counters["stats"]["unique_graphs"],
+        "cuda_graphs_skipped": dynamo.utils.counters["inductor"]["cudagraph_skips"],
         "transformers": transformers.__version__,
     }
-    assert figures["compiled"] == on_gpu
+    assert figures["compiled_graphs"] or not on_gpu, "it fell back to eager mode"
     return figures

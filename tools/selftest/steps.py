@@ -88,6 +88,7 @@ def all_steps(tiny: bool, tensorrt: bool = False) -> dict[str, Step]:
     """The most telling come first, in case time runs out."""
     subjects, slices = _subjects(tiny), _slices(tiny)
     steps: dict[str, Step] = {f"suite/{check.__name__}": check for check in suite.CHECKS}
+    steps["overlap/suite"] = _overlap
     for one in subjects:
         steps[f"build/{one.name}"] = partial(_build, one)
         steps[f"timing/{one.name}"] = partial(_time, one)
@@ -119,12 +120,22 @@ def _on_tensorrt(step: Step, harness: Harness) -> Figures | None:
     return step(Harness("tensorrt", harness.folder / "tensorrt", harness.threads))
 
 
+def _overlap(harness: Harness) -> None:
+    """The tuner tries dependent launch on one greedy round. This tries it on all else."""
+    if harness.name != "cuda" or int(harness.backend.target(None).removeprefix("sm_")) < 90:
+        raise Skipped("dependent launch needs the cuda back end, and sm_90 or later")
+    for check in suite.CHECKS:
+        check(Harness("cuda", harness.folder, harness.threads, {"overlap": "on"}))
+
+
 def _build(subject: Subject, harness: Harness) -> Figures:
     """Tunes, compares with the reference, and compares the bits of every program."""
     stages = Stages()
     check = prepared(harness, subject, stages).check
     exact = harness.name != "tensorrt" and subject.spec.numerics == "exact"
     assert check.equality.promise == "token-equal" or not exact, check.equality
+    # Tiles may round differently. Overlapping launches cannot, but by a race.
+    assert not any(site.startswith("overlap:") for site in check.tuning), check.tuning
     found = msgspec.to_builtins(check)
     kept = ("tuning", "equality", "reference_error", "baseline_error")
     return {name: found[name] for name in kept} | {"stage_seconds": stages.seconds}

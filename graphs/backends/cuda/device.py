@@ -120,7 +120,7 @@ class CudaDevice:
         """A program's work, with all done that a capture would not allow."""
         steps: list[Step] = []
         for launch in self.launches.programs[program]:
-            overlap = bool(steps) and tuning.get(OVERLAP) == "on"
+            overlap = bool(steps) and self.launches.overlaps and tuning.get(OVERLAP) == "on"
             if launch.site and launch.site in tuning:
                 choice = self.launches.sites[launch.site][tuning[launch.site]]
                 launch = choice.applied_to(launch)

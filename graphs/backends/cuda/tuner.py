@@ -7,6 +7,7 @@ it is cuBLAS, which is offered only where the user gave up equal bits.
 
 import contextlib
 import time
+import zlib
 from collections.abc import Callable
 from functools import partial
 
@@ -21,6 +22,7 @@ from graphs.spec import Bucket, Chunk
 from plugins.records import MAX_K
 
 SAMPLES = 7
+OTHER_BITS = ": refused for other bits"  # after a site, in the record of a tuning
 _CONTEXT = 200
 _WORTH = 0.998  # a choice must be faster than this share of the best, or noise would decide
 
@@ -41,7 +43,11 @@ def tune(
             for choice in choices:
                 device.retune(tuning | {site: choice}, [program])
                 trials[choice] = probe.run(program)
-            if (best := _best(trials)) != choices[0]:
+            bits = trials[choices[0]][1]
+            if other := [c for c, (_, found) in trials.items() if found != bits and c != LIBRARY]:
+                tuning[f"{site}{OTHER_BITS}"] = " ".join(other)
+            best = _fastest({c: seconds for c, (seconds, _) in trials.items() if c not in other})
+            if best != choices[0]:
                 tuning[site] = best
         progress("Tuning kernels", len(sites), len(sites))
     return tuning
@@ -59,12 +65,11 @@ def _sites(launches: Launches) -> dict[str, tuple[str, list[str]]]:
     return sites
 
 
-def _best(trials: dict[str, tuple[float, bytes]]) -> str:
-    best = next(iter(trials))
-    least, bits = trials[best]
-    for choice, (seconds, found) in trials.items():
-        if seconds < _WORTH * least and (found == bits or choice == LIBRARY):
-            best, least = choice, seconds
+def _fastest(seconds: dict[str, float]) -> str:
+    best = next(iter(seconds))
+    for choice in seconds:
+        if seconds[choice] < _WORTH * seconds[best]:
+            best = choice
     return best
 
 
@@ -81,9 +86,9 @@ class _Probe:
         self._starts = {one.name: partial(self._round, one) for one in spec.buckets}
         self._starts |= {one.name: partial(self._prefill, one) for one in spec.chunks}
 
-    def run(self, program: str) -> tuple[float, bytes]:
-        """Its median time, and the bytes of what it computed."""
-        times = []
+    def run(self, program: str) -> tuple[float, int]:
+        """Its median time, and a checksum of what it computed every time: a race may be rare."""
+        times, checksum = [], 0
         for _ in range(SAMPLES):
             replay, outputs = self._starts[program]()
             self._rig.runner.wait()
@@ -91,7 +96,9 @@ class _Probe:
             replay()
             self._rig.runner.wait()
             times.append(self._clock() - start)
-        return float(np.median(times)), b"".join(read().tobytes() for read in outputs)
+            for read in outputs:
+                checksum = zlib.crc32(read().data, checksum)
+        return float(np.median(times)), checksum
 
     def _round(self, bucket: Bucket) -> tuple[Callable[[], None], list[Callable[[], np.ndarray]]]:
         device, plan = self._rig.device, empty_plan(bucket.batch)
