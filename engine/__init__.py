@@ -1,3 +1,20 @@
-"""What serves: the core that owns tokens, its controller, and the front that owns text."""
+"""What serves: the core, its controller and the front. Only the names in `__all__` are stable."""
 
-__all__: list[str] = []
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from engine.api import Chunk, Completion, Engine
+    from engine.front.errors import RequestError
+    from graphs.errors import UserError
+
+__all__ = ["Chunk", "Completion", "Engine", "RequestError", "UserError"]
+
+
+def __getattr__(name: str) -> Any:
+    """On first use, as a core process imports this package too, and needs none of them."""
+    if name not in __all__:
+        raise AttributeError(f"module 'engine' has no attribute {name!r}")
+    return getattr(
+        importlib.import_module("graphs.errors" if name == "UserError" else "engine.api"), name
+    )

@@ -10,7 +10,7 @@ import shutil
 import signal
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -68,7 +68,7 @@ def read_record(path: Path, kind: type[Record], version: int, remedy: str) -> Re
         raise UserError(f"{error}; {remedy}") from error
 
 
-def write_record(path: Path, record: msgspec.Struct) -> None:
+def write_record(path: Path, record: msgspec.Struct | dict[str, Any]) -> None:
     write_whole(path, msgspec.json.format(msgspec.json.encode(record)) + b"\n")
 
 

@@ -43,9 +43,9 @@ def byte_tokenizer(size=258):
     return tokenizer
 
 
-def write_text_files(folder, tokenizer=None):
+def write_text_files(folder, tokenizer=None, template=TEMPLATE):
     (tokenizer or byte_tokenizer()).save(str(folder / "tokenizer.json"))
-    settings = {"chat_template": TEMPLATE, "eos_token": SPECIAL[0]}
+    settings = {"chat_template": template, "eos_token": SPECIAL[0]}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
@@ -78,9 +78,11 @@ def to_bf16(tensors):
     tensors.update({name: tensor.astype(FLOAT_TYPES["bf16"]) for name, tensor in tensors.items()})
 
 
-def write_reciter(folder, text):
-    """A model that follows each byte of `text` with the next, round and round."""
-    tokens = byte_tokenizer().encode(text).ids
+def write_reciter(folder, text, words=(), template=TEMPLATE):
+    """A model that follows each byte or word of `text` with the next, round and round."""
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens(list(words))
+    tokens = tokenizer.encode(text).ids
     assert len(set(tokens)) == len(tokens), "a byte can have only one successor"
 
     def recite(tensors):
@@ -91,7 +93,9 @@ def write_reciter(folder, text):
             tensors["model.embed_tokens.weight"][token, place] = 1
             tensors["lm_head.weight"][tokens[(place + 1) % len(tokens)], place] = 2
 
-    return write_checkpoint(folder, edit=recite, num_hidden_layers=1)
+    write_checkpoint(folder, edit=recite, num_hidden_layers=1, vocab_size=258 + len(words))
+    write_text_files(folder, tokenizer, template)
+    return folder
 
 
 SMALL = BuildOptions(backend="cpu", batch=(1,), k=(0, 2), max_context=256)

@@ -3,10 +3,13 @@
 import contextlib
 import json
 import math
+import socket
 import subprocess
 import sys
 from collections import defaultdict
+from http.client import HTTPConnection
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
@@ -67,6 +70,29 @@ def as_lines(*requests):
     return "".join((r if isinstance(r, str) else json.dumps(r)) + "\n" for r in requests)
 
 
+class Client:
+    def __init__(self, address):
+        host, _, port = address.rpartition(":")
+        self.socket = socket.socket(socket.AF_INET if host else socket.AF_UNIX)
+        self.socket.settimeout(60)
+        self.socket.connect((host, int(port)) if host else address)
+        self.file = self.socket.makefile("rb")
+
+    def send(self, *lines):
+        self.socket.sendall(as_lines(*lines).encode())
+
+    def receive(self):
+        return json.loads(self.file.readline())
+
+    def ask(self, line):
+        self.send(line)
+        return self.receive()
+
+    def close(self):
+        self.file.close()
+        self.socket.close()
+
+
 def serve_lines(bundle, requests, *flags, **options):
     """Each id's replies, from a server on standard input."""
     run = engine("serve", bundle, "--threads", 1, *flags, input=as_lines(*requests), **options)
@@ -77,14 +103,39 @@ def serve_lines(bundle, requests, *flags, **options):
 
 
 @contextlib.contextmanager
-def running_server(bundle, *flags):
+def running_server(bundle, *flags, **options):
     """Yields the process, and where it says that it is ready."""
     command = [ENGINE, "serve", str(bundle), "--threads", "1", *map(str, flags)]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    with subprocess.Popen(command, text=True, **pipes) as process:
+    with subprocess.Popen(command, text=True, **pipes, **options) as process:
         try:
             ready = process.stderr.readline()
             assert ready.startswith("ready on "), ready + process.stderr.read()
             yield process, ready.split()[2].removesuffix(":")
         finally:
             process.kill()
+
+
+@contextlib.contextmanager
+def openai_client(bundle, *flags, key="unused", **options):
+    """The official client, of a server on loopback that must end cleanly and say nothing more."""
+    import openai
+
+    with running_server(bundle, "--http", "127.0.0.1:0", *flags, **options) as (server, url):
+        direct = openai.DefaultHttpxClient(trust_env=False)  # never by way of a proxy
+        settings = {"api_key": key, "max_retries": 0, "timeout": 120, "http_client": direct}
+        with openai.OpenAI(base_url=f"{url}/v1", **settings) as client:
+            yield client
+        server.terminate()
+        assert (server.wait(60), server.stderr.read()) == (0, "")
+
+
+def fetch(url, path, body=None, headers=None):
+    """The status, and the body: parsed if it is JSON."""
+    url = urlsplit(str(url))
+    with contextlib.closing(HTTPConnection(url.hostname, url.port, timeout=120)) as connection:
+        data = json.dumps(body) if isinstance(body, dict) else body
+        connection.request("GET" if body is None else "POST", path, data, headers or {})
+        response = connection.getresponse()
+        parse = json.loads if "json" in response.getheader("Content-Type") else bytes.decode
+        return response.status, parse(response.read())

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 from engine.control.acceptance import LONGEST_MATCH
 from engine.core.lookup import Lookup
+from engine.front.chat import Message
 from engine.front.errors import RequestError
 from engine.front.prompts import Prompts
-from engine.front.request import Message, Request
+from engine.front.request import Request
 from graphs.agreement import Answer, record_answers
 from graphs.backends import Progress, get_backend
 from graphs.bundle import Bundle

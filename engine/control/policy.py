@@ -23,6 +23,10 @@ class Policy:
         """May also set how deep each request goes."""
         raise NotImplementedError
 
+    def guided_k(self, action: Action) -> int:
+        """How many drafts a request with a grammar may bring to a round of this action."""
+        return action.k
+
     def observe(self, seen: Observation) -> None:
         if seen.epoch == self.epoch:
             self._learn(seen)

@@ -67,17 +67,22 @@ class Core:
 
     def _step(self) -> None:
         self._admit()
+        # Masks are made from published tokens, so a guided request's rounds never overlap.
+        if guided := any([request.guide for request in self.scheduler.running]):  # noqa: C419
+            self._land()
         ready = self._ready()
         if ready:
             self._action = (
                 self.policy.choose(ready, self._load(ready)) if self._speculation else PLAIN
             )
             ready = self._prepare(ready, self._action)
-        flight = self._rounds.launch(ready, self._action, self.policy.epoch) if ready else None
+        action, epoch = self._action, self.policy.epoch
+        guided_k = self.policy.guided_k(action) * self._speculation if guided else None
+        flight = self._rounds.launch(ready, action, epoch, guided_k) if ready else None
         self._land()
         self._flight = flight
         # Host drafts are made from published tokens, so no round is queued behind theirs.
-        if flight and (not self.runner.device.queues or flight.bucket.hosted):
+        if flight and (not self.runner.device.queues or flight.bucket.hosted or guided):
             self._land()
         elif flight and not self.scheduler.running:
             self._abandon()  # it is all padding, and an idle core must hold nothing of the device's

@@ -41,6 +41,8 @@ class Submit(_Message, frozen=True):
     sampling: Sampling
     speculate: bool = True
     priority: int = 0  # lower goes first
+    grammar: str | None = None  # in llguidance's Lark syntax
+    script: list[int] | None = None  # tokens that it must emit, so that they are scored
 
 
 class Cancel(_Message, frozen=True):
@@ -65,9 +67,12 @@ class Ready(_Message, frozen=True):
     max_gap_ms: float
 
 
-class QueueFull(_Message, frozen=True):
+class Failed(_Message, frozen=True):
+    """A request was not taken."""
+
     key: int
-    waiting: int
+    code: str
+    message: str
 
 
 class Refused(_Message, frozen=True):
@@ -92,6 +97,7 @@ class Emitted(_Message, frozen=True, gc=False):
     status: int
     logprobs: list[Logprob] | None
     cached_tokens: int = 0
+    fault: str | None = None  # of its grammar, if that is what broke it
 
 
 class Pages(msgspec.Struct, frozen=True):
@@ -125,7 +131,7 @@ class Decisions(_Message, frozen=True):
 
 
 Command = Submit | Cancel | SetSpeculation | AskStats | AskDecisions
-Event = Ready | Refused | Emitted | QueueFull | Stats | Decisions
+Event = Ready | Refused | Emitted | Failed | Stats | Decisions
 
 LENGTH = struct.Struct("<I")
 _encode = msgspec.msgpack.Encoder().encode

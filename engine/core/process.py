@@ -1,21 +1,26 @@
 """A core as a process of its own, talking to the front over an inherited socket."""
 
+import contextlib
 import gc
 import select
 import signal
 import socket
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
 
 from engine.control.names import make_policy
 from engine.core import messages
+from engine.core.guides import Grammars
+from engine.core.intake import Intake
 from engine.core.loop import Core
 from engine.core.messages import Cancel, Command, SetSpeculation, Start, Submit, frame
 from graphs.bundle import Bundle
 from graphs.errors import UserError
 from graphs.prepared import prepare
+from graphs.text_settings import TOKENIZER
 from plugins.records import PAGE
 
 
@@ -27,53 +32,72 @@ class _Link:
         self._poll.register(connection, select.POLLIN)
         self.send = connection.sendall
 
-    def receive(self, wait: bool) -> list[Start | Command]:
-        """What has arrived. Raises EOFError once the front is gone."""
-        if not self._poll.poll(None if wait else 0):
-            return []
-        if not (data := self._connection.recv(1 << 18)):
-            raise EOFError
-        self._buffer += data
-        return [self._decode(body) for body in messages.unframe(self._buffer)]
+    def watch(self, descriptor: int) -> None:
+        self._poll.register(descriptor, select.POLLIN)
+
+    def receive(self, wait: bool) -> list[Start | Command | None]:
+        """What has arrived, and None if what is watched is ready. EOFError if the front is gone."""
+        arrived: list[Start | Command | None] = []
+        for descriptor, _ in self._poll.poll(None if wait else 0):
+            if descriptor != self._connection.fileno():
+                arrived.append(None)
+                continue
+            if not (data := self._connection.recv(1 << 18)):
+                raise EOFError
+            self._buffer += data
+            arrived += map(self._decode, messages.unframe(self._buffer))
+        return arrived
 
 
-def _start(start: Start) -> tuple[Core, messages.Ready]:
-    prepared = prepare(Bundle(Path(start.bundle)), start.threads)
+def _start(start: Start) -> tuple[Core, Intake, messages.Ready]:
+    bundle = Bundle(Path(start.bundle))
+    prepared = prepare(bundle, start.threads)
     spec, surface = prepared.recipe.spec, prepared.profile.surface
     policy = make_policy(start.policy, spec, surface, prepared.priors, start.proposer)
     core = Core(prepared.load(start.kv_tokens), policy, limits=start.limits)
     promise = prepared.check.equality.promise
-    return core, messages.Ready(core.runner.pages * PAGE, promise, core.max_gap_ms)
+    grammars = Grammars(bundle.source_folder / TOKENIZER, spec.vocab, bundle.text.eos_tokens)
+    intake = Intake(core.scheduler, grammars, start.limits.max_queue)
+    return core, intake, messages.Ready(core.runner.pages * PAGE, promise, core.max_gap_ms)
 
 
 def _serve(link: _Link) -> None:
-    received: list[Start | Command] = []
+    received: list[Start | Command | None] = []
     while not received:
         received = link.receive(wait=True)
     start = received[0]
     assert isinstance(start, Start)
     try:
-        core, ready = _start(start)
+        core, intake, ready = _start(start)
     except (UserError, OSError) as error:
         link.send(frame(messages.Refused(str(error))))
         return
     gc.freeze()  # programs and tapes live for ever; the collector need not walk them between rounds
     link.send(frame(ready))
-    while True:
-        for command in link.receive(wait=core.idle):
-            if isinstance(command, Submit):
-                if not core.scheduler.submit(command):
-                    link.send(frame(messages.QueueFull(command.key, start.limits.max_queue)))
-            elif isinstance(command, Cancel):
-                core.scheduler.cancel(command.key)
-            elif isinstance(command, SetSpeculation):
-                core.speculation = command.enabled
-            elif isinstance(command, messages.AskDecisions):
-                link.send(frame(messages.Decisions(list(core.policy.decisions))))
-            else:
-                link.send(frame(core.stats()))
-        if events := core.step():
-            link.send(b"".join(map(frame, events)))
+    link.watch(intake.wakeup)
+    with contextlib.closing(intake):
+        while True:
+            for command in link.receive(wait=core.idle):
+                if replies := _obey(command, core, intake):
+                    link.send(b"".join(map(frame, replies)))
+            if events := core.step():
+                link.send(b"".join(map(frame, events)))
+
+
+def _obey(command: Start | Command | None, core: Core, intake: Intake) -> Sequence[messages.Event]:
+    if command is None:
+        return intake.take_compiled()
+    if isinstance(command, Submit):
+        return intake.submit(command)
+    if isinstance(command, Cancel):
+        intake.cancel(command.key)
+    elif isinstance(command, SetSpeculation):
+        core.speculation = command.enabled
+    elif isinstance(command, messages.AskDecisions):
+        return [messages.Decisions(list(core.policy.decisions))]
+    else:
+        return [core.stats()]
+    return []
 
 
 def main() -> None:

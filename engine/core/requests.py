@@ -6,6 +6,7 @@ from enum import StrEnum
 import numpy as np
 
 from engine.control.acceptance import LONGEST_MATCH, History
+from engine.core.guides import Guide
 from engine.core.lookup import Lookup
 from engine.core.messages import Submit
 from graphs.runner import Cursor
@@ -31,15 +32,49 @@ class Request:
 
     # With this many attributes, slots are what keeps each access quick.
     __slots__ = (
-        "ahead", "cached_tokens", "depth", "depth_by_match", "digests", "draft_length", "drafting",
-        "finished", "generation", "history", "key", "length", "limit", "lookup", "mapped", "pages",
-        "preempted", "prefilled", "priority", "prompt_length", "rank", "reports", "room", "rounds",
-        "sampling", "slot", "speculate", "target_length", "tokens", "wants_draft", "with_draft",
+        "ahead",
+        "cached_tokens",
+        "depth",
+        "depth_by_match",
+        "digests",
+        "draft_length",
+        "drafting",
+        "finished",
+        "generation",
+        "guide",
+        "guided_drafts",
+        "history",
+        "key",
+        "length",
+        "limit",
+        "lookup",
+        "mapped",
+        "pages",
+        "preempted",
+        "prefilled",
+        "priority",
+        "prompt_length",
+        "rank",
+        "reports",
+        "room",
+        "rounds",
+        "sampling",
+        "slot",
+        "speculate",
+        "target_length",
+        "tokens",
+        "wants_draft",
+        "with_draft",
     )  # fmt: skip
 
-    def __init__(self, submit: Submit, max_context: int, rank: tuple[int, int]) -> None:
+    def __init__(
+        self, submit: Submit, max_context: int, rank: tuple[int, int], guide: Guide | None = None
+    ) -> None:
         self.key, self.sampling, self.priority = submit.key, submit.sampling, submit.priority
-        self.speculate, self.reports = submit.speculate, submit.sampling.logprobs is not None
+        self.reports = submit.sampling.logprobs is not None
+        # The policy drafts for a request with `speculate`; a guided one has drafts of its own.
+        self.guide, self.speculate = guide, submit.speculate and guide is None
+        self.guided_drafts = submit.speculate and guide is not None
         self.rank = rank  # lower is more urgent
         self.prompt_length = len(submit.prompt)
         self.limit = min(self.prompt_length + submit.sampling.max_tokens, max_context)

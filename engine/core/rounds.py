@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from engine.control.acceptance import LONGEST_MATCH, VERDICT
 from engine.control.decisions import Action, Observation
@@ -14,6 +15,7 @@ from engine.core.counters import Counters
 from engine.core.messages import Emitted, Logprob
 from engine.core.requests import Request
 from engine.core.scheduler import Scheduler
+from engine.core.steering import steer
 from graphs.runner import Launched, Runner, empty_plan
 from graphs.spec import Bucket
 from plugins.records import MAX_K, PAGE, PLAN, RESULT, Status, word_offsets
@@ -55,8 +57,13 @@ class Rounds:
         self._landed = 0.0
         self.disturbed = False  # whether a round that nobody will wait for may still be running
 
-    def launch(self, ready: list[Request], action: Action, epoch: int) -> Flight:
-        """Every request must have a page for its next token, or be able to take one."""
+    def launch(
+        self, ready: list[Request], action: Action, epoch: int, guided_k: int | None = None
+    ) -> Flight:
+        """Every request must have a page for its next token, or be able to take one.
+
+        `guided_k` is how deep guided requests may draft, and None if there are none.
+        """
         for request in ready:
             if not request.generation:
                 self._load(request)
@@ -65,6 +72,8 @@ class Rounds:
         else:
             depths = self._plan_hosted(ready, action.k)
         bucket = self._bucket(len(ready), max(depths), action.proposer == "model")
+        if guided_k is not None:
+            bucket = self._steer(ready, depths, bucket, guided_k)
         if action.proposer != "model" or not bucket.drafted:
             self._rest_draft(ready, wanted=action.proposer == "model")
         for lane in range(len(ready), bucket.batch):
@@ -104,7 +113,7 @@ class Rounds:
             request.rounds += 1
             request.ahead -= planned + 1
             served += count
-            if depth and count:
+            if depth and count and not (request.guide and request.guide.certain):
                 # Each emitted token within the depth is one draft's verdict. Later drafts had none.
                 verdict = (depth if depth < count else count) * VERDICT + accepted
                 counts[verdict] += 1
@@ -113,6 +122,8 @@ class Rounds:
             cached = request.cached_tokens
             events.append(Emitted(request.key, tokens, depth, accepted, status, reported, cached))
             if status:
+                if request.guide and request.guide.error:
+                    events[-1] = replace(events[-1], fault=request.guide.error)
                 self._scheduler.finish(request, spoilt=status == _BROKEN)
         self._scheduler.served += served
         self._counters.rounds[bucket] += 1
@@ -159,6 +170,23 @@ class Rounds:
             depths.append(depth)
             at += _LANE
         return depths
+
+    def _steer(self, ready: list[Request], depths: list[int], bucket: Bucket, k: int) -> Bucket:
+        """Plans guided lanes anew. They may widen the bucket, but never add a step of the draft."""
+        widest, masks = bucket.k if bucket.drafted else self._spec.ks[-1], {}
+        for lane, request in enumerate(ready):
+            if guide := request.guide:
+                depth = widest if guide.certain else min(k, widest) * request.guided_drafts
+                assert request.ahead == 1, "a guide needs every token published"
+                request.ahead = 0
+                drafts, masks[lane] = steer(request, self._make_room(request, depth))
+                depths[lane] = depth = len(drafts)
+                _PACK[depth](self._bytes, lane * _LANE, request.slot, depth, 1, 1, *drafts)
+                request.ahead = depth + 1
+        bucket = self._bucket(len(ready), max(depths), bucket.drafted)
+        for lane, allowed in masks.items():
+            self._runner.mask(bucket, lane, allowed)
+        return bucket
 
     def _rest_draft(self, ready: list[Request], wanted: bool) -> None:
         for request in ready:

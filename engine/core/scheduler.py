@@ -5,6 +5,7 @@ import heapq
 import itertools
 from operator import attrgetter
 
+from engine.core.guides import Guide, Script
 from engine.core.messages import Limits, Submit
 from engine.core.pages import PageTable
 from engine.core.requests import Request
@@ -24,19 +25,22 @@ class Scheduler:
         self.served = 0  # tokens emitted: the clock by which requests age
         self.preemptions = self.refusals = 0
         self._max_queue, self._max_context = limits.max_queue, runner.spec.max_context
+        self._vocab = runner.spec.vocab
         self._queue: list[tuple[tuple[int, int], int]] = []  # a heap of (rank, key), some cancelled
         self._blocked: Request | None = None  # did not fit, and no page has been released since
         self._free_slots = list(reversed(range(runner.spec.slots)))
         self._arrivals = itertools.count()
 
-    def submit(self, submit: Submit) -> bool:
+    def submit(self, submit: Submit, guide: Guide | None = None) -> bool:
         """False if the queue is full. Those that a free slot awaits do not count against it."""
         if len(self.waiting) >= self._max_queue + len(self._free_slots):
             self.refusals += 1
             return False
         # All requests age alike, so the order between two never changes, and a heap can hold it.
         rank = (self.served + AGEING_TOKENS * submit.priority, next(self._arrivals))
-        self._enqueue(Request(submit, self._max_context, rank))
+        if submit.script:
+            guide = Script(submit.script, self._vocab)
+        self._enqueue(Request(submit, self._max_context, rank, guide))
         return True
 
     def cancel(self, key: int) -> None:

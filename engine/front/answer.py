@@ -1,62 +1,115 @@
 """One request's answer as it grows: its text, and all else trimmed to agree with the text."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from engine.core.messages import Emitted, Logprob
 from engine.front.detokenizer import Detokenizer
+from engine.front.splitter import CallPiece, Splitter
 from engine.front.stops import StopMatcher
 from plugins.records import Status
 
 
 class Delta(NamedTuple):
-    text: str
-    tokens: list[int]
+    text: str = ""
+    tokens: Sequence[int] = ()
+    logprobs: Sequence[Logprob] = ()
+    reasoning: str = ""
+    calls: Sequence[CallPiece] = ()
 
 
 class Answer:
     def __init__(
-        self, detokenizer: Detokenizer, stops: list[str], min_tokens: int, prompt_tokens: int
+        self,
+        detokenizer: Detokenizer,
+        stops: list[str],
+        min_tokens: int,
+        prompt_tokens: int,
+        splitter: Splitter | None = None,
     ) -> None:
-        self._detokenizer, self._stops = detokenizer, StopMatcher(stops)
+        self._detokenizer, self._stops, self._splitter = detokenizer, StopMatcher(stops), splitter
         self._min_tokens = min_tokens
-        self._pieces: list[str] = []
+        self._content: list[str] = []
+        self._reasoning: list[str] = []
+        self._calls: list[CallPiece] = []
         self.prompt_tokens = prompt_tokens
         self.tokens: list[int] = []
         self.logprobs: list[Logprob] = []
+        self.prompt_logprobs: list[Logprob] = []  # from the prompt's second token
         self.rounds = self.drafted = self.accepted = self.cached_tokens = 0
         self.finish_reason: str | None = None
 
     @property
     def text(self) -> str:
-        return "".join(self._pieces)
+        return "".join(self._content)
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(self._reasoning)
+
+    @property
+    def tool_calls(self) -> list[dict[str, Any]]:
+        calls: list[dict[str, Any]] = []
+        for piece in self._calls:
+            if piece.id:
+                function = {"name": piece.name, "arguments": ""}
+                calls.append({"id": piece.id, "type": "function", "function": function})
+            calls[-1]["function"]["arguments"] += piece.arguments
+        return calls
 
     def extend(self, event: Emitted) -> Delta:
         """Token by token, so that the end falls where it would without speculation."""
-        start, text = len(self.tokens), ""
-        for count, token in enumerate(event.tokens, start=1):
+        tokens, status, text = event.tokens, event.status, ""
+        for kept, token in enumerate(tokens, start=1):
             self.tokens.append(token)
-            if not (event.status == Status.STOPPED and count == len(event.tokens)):
+            if kept < len(tokens) or status != Status.STOPPED:
                 text += self._match(self._detokenizer.push(token))
             if self._stops.matched:
+                tokens = tokens[:kept]
                 break
-        kept = len(self.tokens) - start
-        self.logprobs += (event.logprobs or [])[:kept]
+        logprobs = event.logprobs[: len(tokens)] if event.logprobs else ()
+        self.logprobs += logprobs
         self.cached_tokens = event.cached_tokens
         self.rounds += 1
-        self.drafted += event.drafted
-        self.accepted += min(event.accepted, kept)
-        self._pieces.append(text)
-        if self._stops.matched or event.status != Status.RUNNING:
-            text += self.finish("length" if event.status == Status.LENGTH else "stop")
-        return Delta(text, self.tokens[start:])
+        if event.drafted:
+            self.drafted += event.drafted
+            self.accepted += min(event.accepted, len(tokens))
+        if status or self._stops.matched:
+            text += self._end("length" if status == Status.LENGTH else "stop")
+        return self._delta(text, tokens, logprobs)
 
-    def finish(self, reason: str) -> str:
-        """Ends the answer, and returns the text that was being held back."""
+    def finish(self, reason: str) -> Delta:
+        """Ends the answer, and gives up what was being held back."""
+        return self._delta(self._end(reason), (), ())
+
+    def _end(self, reason: str) -> str:
         rest = "" if self._stops.matched else self._match(self._detokenizer.finish())
-        rest += self._stops.finish()
-        self._pieces.append(rest)
         self.finish_reason = "stop" if self._stops.matched else reason
-        return rest
+        return rest + self._stops.finish()
+
+    def _delta(self, text: str, tokens: Sequence[int], logprobs: Sequence[Logprob]) -> Delta:
+        if self._splitter is None:
+            self._content.append(text)
+            return Delta(text, tokens, logprobs)
+        parts = self._splitter.push(text, last=self.finish_reason is not None)
+        self._content.append(parts.content)
+        self._reasoning.append(parts.reasoning)
+        self._calls += parts.calls
+        if self._calls and self.finish_reason == "stop":
+            self.finish_reason = "tool_calls"
+        return Delta(parts.content, tokens, logprobs, parts.reasoning, parts.calls)
 
     def _match(self, text: str) -> str:
-        return self._stops.push(text, armed=len(self.tokens) > self._min_tokens)
+        return self._stops.push(text, len(self.tokens) > self._min_tokens)
+
+
+def call_deltas(pieces: Sequence[CallPiece]) -> list[dict[str, Any]]:
+    """In OpenAI's shape, one for each call: its clients merge no two within a chunk."""
+    deltas: dict[int, dict[str, Any]] = {}
+    for piece in pieces:
+        delta = deltas.setdefault(piece.number, {"index": piece.number, "function": {}})
+        function = delta["function"]
+        if piece.id:
+            delta["id"], delta["type"], function["name"] = piece.id, "function", piece.name
+        function["arguments"] = function.get("arguments", "") + piece.arguments
+    return list(deltas.values())

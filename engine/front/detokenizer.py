@@ -57,4 +57,4 @@ class Detokenizer:
         return token not in self._special and self._tokenizer.id_to_token(token) is not None
 
     def _decode(self) -> str:
-        return str(self._tokenizer.decode(self._window))
+        return str(self._tokenizer.decode(self._window, skip_special_tokens=False))

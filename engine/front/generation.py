@@ -1,97 +1,166 @@
-"""Runs requests on a core, whatever protocol they came by."""
+"""Runs jobs on a core, whatever protocol they came by."""
 
 import asyncio
+import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 
-from engine.core.messages import Emitted, QueueFull
-from engine.front.answer import Answer, Delta
+from msgspec.structs import replace
+
+from engine.core.messages import Emitted, Failed, Ready, Start, Submit
+from engine.front.answer import Delta
 from engine.front.core_client import CoreClient
-from engine.front.detokenizer import Detokenizer
 from engine.front.errors import RequestError
-from engine.front.prompts import Prompts
-from engine.front.request import Request, check_prompt, make_sampling
+from engine.front.jobs import Job, Jobs
+from engine.front.metrics import Metrics
+from engine.front.request import Request
 from graphs.bundle import Bundle
+from graphs.sampling import Sampling
 from plugins.records import Status
 
-_INLINE_CHARACTERS = 4096  # longer texts are tokenized off the event loop
+Notify = Callable[["Generation", Delta], None]
 
 
 class Generation:
-    """One request in flight. `notify` gets each delta; after the last, `finished` is true."""
+    """One answer in flight. `notify` gets each delta; after the last, `finished` is true."""
 
-    def __init__(
-        self,
-        core: CoreClient,
-        request: Request,
-        answer: Answer,
-        notify: Callable[["Generation", Delta], None],
-        started: float,
-    ) -> None:
-        self.request, self.answer = request, answer
+    def __init__(self, owner: "Generator", job: Job, notify: Notify, choice: int) -> None:
+        self.job, self.request, self.answer = job, job.request, owner.jobs.answer(job)
         self.error: RequestError | None = None
-        self.key = -1
+        self.finished = False
         self.ttft_ms: float | None = None
-        self._core, self._notify, self._started = core, notify, started
-
-    @property
-    def finished(self) -> bool:
-        return self.error is not None or self.answer.finish_reason is not None
+        self._owner, self._notify, self._choice = owner, notify, choice
+        self._key, self._heard = -1, 0.0
 
     @property
     def elapsed_ms(self) -> float:
-        return round(1000 * (time.monotonic() - self._started), 3)
+        return round(1000 * (time.monotonic() - self.job.arrived), 3)
 
-    def receive(self, event: Emitted | QueueFull) -> None:
-        if isinstance(event, QueueFull):
-            message = f"{event.waiting} requests are waiting; try later, or raise --max-queue"
-            self.fail(RequestError("queue_full", message))
-            return
-        if event.status == Status.BROKEN:
-            self.fail(RequestError("non_finite", "the model gave logits that are not finite"))
-            return
-        if self.ttft_ms is None:
-            self.ttft_ms = self.elapsed_ms
-        self._report(self.answer.extend(event))
+    def begin(self) -> None:
+        prompt, top = self.job.prompt, self.request.prompt_logprobs
+        if top is None or len(prompt) == 1:
+            self._generate()
+        else:
+            sampling = Sampling(max_tokens=len(prompt) - 1, logprobs=top)
+            self._submit(Submit(0, prompt[:1], sampling, script=prompt[1:]), self._on_scores)
 
     def cancel(self) -> None:
-        self._report(Delta(self.answer.finish("cancelled"), []))
+        if not self.finished:
+            self._end(self.answer.finish("cancelled"))
 
     def fail(self, error: RequestError) -> None:
-        self.error = error
-        self._report(Delta("", []))
+        if not self.finished:
+            self.error = error
+            self._end(Delta())
 
-    def _report(self, delta: Delta) -> None:
-        if self.finished:
-            self._core.cancel(self.key)
+    def _generate(self) -> None:
+        job, speculate = self.job, self.request.speculate is not False
+        if self.request.max_tokens == 0:
+            # Later, since whoever starts a generation must have it before it ends.
+            asyncio.get_running_loop().call_soon(self._end_unwritten)
+            return
+        sampling = replace(job.sampling, choice=self._choice)
+        self._submit(
+            Submit(0, job.prompt, sampling, speculate, grammar=job.grammar), self._on_round
+        )
+
+    def _end_unwritten(self) -> None:
+        if not self.finished:
+            self._end(self.answer.finish("length"))
+
+    def _submit(self, submit: Submit, listener: Callable[[Emitted], None]) -> None:
+        def hear(event: Emitted | Failed) -> None:
+            if isinstance(event, Failed):
+                self.fail(_refused(event.code, event.message, self.request))
+            elif event.status == Status.BROKEN:
+                self.fail(_broken(event, self.request))
+            else:
+                listener(event)
+
+        self._key = self._owner.core.submit(
+            replace(submit, priority=self.request.priority or 0), hear
+        )
+
+    def _on_scores(self, event: Emitted) -> None:
+        self.answer.prompt_logprobs += event.logprobs or []
+        if event.status != Status.RUNNING:
+            self._generate()
+
+    def _on_round(self, event: Emitted) -> None:
+        before, self._heard = self._heard, time.monotonic()
+        if not before:
+            self.ttft_ms = self.elapsed_ms
+        self._owner.metrics.round(event, self._heard - before if before else None)
+        delta = self.answer.extend(event)
+        if self.answer.finish_reason:
+            self._end(delta)
+        else:
+            self._notify(self, delta)
+
+    def _end(self, delta: Delta) -> None:
+        self.finished = True
+        self._owner.retire(self, self._key)
         self._notify(self, delta)
+
+
+def _refused(code: str, message: str, request: Request) -> RequestError:
+    if code != "invalid_grammar":
+        return RequestError(code, message)
+    field = request.constraint or "tools"
+    return RequestError(code, f"`{field}` cannot be enforced: {message}", field)
+
+
+def _broken(event: Emitted, request: Request) -> RequestError:
+    if event.fault:
+        return _refused("invalid_grammar", event.fault, request)
+    return RequestError("non_finite", "the model's logits are not finite, or no token is allowed")
 
 
 class Generator:
     def __init__(self, bundle: Bundle, core: CoreClient) -> None:
-        self.core, self.prompts = core, Prompts(bundle)
-        self._bundle, self._special = bundle, self.prompts.special_tokens
+        self.core, self.jobs, self.metrics = core, Jobs(bundle), Metrics()
+        self.refusal: RequestError | None = None  # of every new request, once the server is ending
+        self.idle = asyncio.Event()
+        self.idle.set()
+        self._flying: set[Generation] = set()
 
-    async def start(
-        self, request: Request, notify: Callable[[Generation, Delta], None]
-    ) -> Generation:
-        started, spec = time.monotonic(), self._bundle.spec
-        sampling = make_sampling(request, spec, self._bundle.text)
-        size = len(request.prompt or "") + sum(len(m.content) + 16 for m in request.messages or [])
-        encode, long = self.prompts.encode_request, size > _INLINE_CHARACTERS
-        prompt = await asyncio.to_thread(encode, request) if long else encode(request)
-        check_prompt(prompt, spec)
-
-        # A raw prompt is continued, so its end decides whether the answer begins with a space.
-        before = [] if request.messages else prompt
-        detokenizer = Detokenizer(self.prompts.tokenizer, self._special, before)
-        answer = Answer(detokenizer, request.stop_strings, sampling.min_tokens, len(prompt))
-        generation = Generation(self.core, request, answer, notify, started)
-        generation.key = self.core.submit(
-            prompt,
-            sampling,
-            request.speculate is not False,
-            request.priority or 0,
-            generation.receive,
-        )
+    def start(self, job: Job, notify: Notify, choice: int = 0) -> Generation:
+        if self.refusal:
+            raise RequestError(self.refusal.code, str(self.refusal))
+        generation = Generation(self, job, notify, choice)
+        self._flying.add(generation)
+        self.idle.clear()
+        generation.begin()
         return generation
+
+    def retire(self, generation: Generation, key: int) -> None:
+        self.core.cancel(key)
+        self._flying.remove(generation)
+        if not self._flying:
+            self.idle.set()
+        if generation.error is None:
+            self.metrics.answered(generation.answer, generation.ttft_ms, generation.elapsed_ms)
+        else:
+            self.metrics.failed(generation.error.code)
+            generation.error.counted = True
+
+    def fail_all(self, error: RequestError) -> None:
+        self.refusal = self.refusal or error
+        for generation in list(self._flying):
+            generation.fail(error)
+
+
+@contextlib.asynccontextmanager
+async def running(bundle: Bundle, start: Start) -> AsyncIterator[tuple[Generator, Ready]]:
+    """A generator whose core takes requests."""
+    core = CoreClient()
+    await core.start(start)
+    try:
+        generator = Generator(bundle, core)  # the tokenizer loads while the weights do
+        ready = await core.ready
+        described = {"model": bundle.spec.target.name, "bundle": bundle.manifest.id}
+        described |= {"backend": bundle.manifest.source.backend, "promise": ready.promise}
+        generator.metrics.info.info(described | {"policy": start.policy})
+        yield generator, ready
+    finally:
+        core.stop()

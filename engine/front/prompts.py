@@ -5,6 +5,7 @@ import functools
 import json
 import re
 import secrets
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import jinja2
@@ -12,8 +13,9 @@ import msgspec
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import AddedToken, Tokenizer
 
+from engine.front.dialect import dialect_of, spell_out
 from engine.front.errors import RequestError, invalid
-from engine.front.request import Request
+from engine.front.request import MAX_DEPTH, Request, too_deep
 from graphs.bundle import Bundle
 from graphs.text_settings import read_tokenizer
 
@@ -21,6 +23,7 @@ from graphs.text_settings import read_tokenizer
 class Prompts:
     def __init__(self, bundle: Bundle) -> None:
         self._folder, self._settings = bundle.source_folder, bundle.text
+        self.dialect = dialect_of(bundle.text.chat_template or "")
         self._max_context = bundle.spec.max_context
         self.tokenizer = read_tokenizer(self._folder)
         added = self.tokenizer.get_added_tokens_decoder()
@@ -33,24 +36,35 @@ class Prompts:
     def special_tokens(self) -> frozenset[int]:
         return frozenset(self._special)
 
-    def encode_request(self, request: Request) -> list[int]:
-        if request.messages is not None:
-            return self.encode_chat([msgspec.structs.asdict(one) for one in request.messages])
+    def encode_request(self, request: Request, add_special_tokens: bool = True) -> list[int]:
         if request.prompt is not None:
             # In raw text special tokens count as such, and the tokenizer adds its usual BOS.
-            return self._encode(self.tokenizer, request.prompt, add_special_tokens=True)
-        return request.prompt_ids or []
+            return self._encode(self.tokenizer, request.prompt, add_special_tokens)
+        if request.messages is None:
+            return request.prompt_ids or []
+        messages = [message.for_template() for message in request.messages]
+        if too_deep([message.get("tool_calls") for message in messages]):
+            raise invalid(f"a call's arguments are nested more than {MAX_DEPTH} deep", "messages")
+        tools = msgspec.to_builtins(request.tools) if request.functions else []
+        variables = dict(request.chat_template_kwargs or {})
+        if not self.dialect.native:
+            messages = spell_out(messages, tools)
+        elif tools:
+            variables["tools"] = tools
+        return self.encode_chat(messages, variables)
 
-    def encode_chat(self, messages: list[dict[str, str]]) -> list[int]:
-        """Only the template can make a special token. Its spelling in a message stays text."""
-        self._refuse_if_hopeless(sum(len(message["content"]) for message in messages))
+    def encode_chat(
+        self, messages: list[dict[str, Any]], variables: dict[str, Any] | None = None
+    ) -> list[int]:
+        """Only the template can make a special token. Its spelling in what is sent stays text."""
+        self._refuse_if_hopeless(sum(len(message["content"]) + 1 for message in messages))
         hidden: dict[str, str] = {}
 
         def hide(found: re.Match[str]) -> str:
             return hidden.setdefault(found[0], f"H{self._secret}x{len(hidden)}x")
 
-        masked = [{k: self._spelling.sub(hide, v) for k, v in one.items()} for one in messages]
-        text = self._render(masked)
+        given = (variables or {}) | {"messages": messages}
+        text = self._render(_map_texts(given, functools.partial(self._spelling.sub, hide)))
         if not hidden:
             return self._encode(self.tokenizer, text, add_special_tokens=False)
 
@@ -68,9 +82,7 @@ class Prompts:
             [encoded] = tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)
         except (KeyboardInterrupt, SystemExit):
             raise
-        except (
-            BaseException
-        ) as error:  # it raises a bare Exception, and a Rust panic is not even that
+        except BaseException as error:  # a Rust panic is not even an Exception
             raise invalid(f"the tokenizer cannot encode this text: {str(error)[:300]}") from error
         return list(encoded.ids)
 
@@ -119,13 +131,23 @@ class Prompts:
         )
         return environment.from_string(source)
 
-    def _render(self, messages: list[dict[str, str]]) -> str:
+    def _render(self, given: dict[str, Any]) -> str:
+        ours = {"add_generation_prompt": True, **self._settings.special_tokens}
         try:
-            return self._template.render(
-                messages=messages, add_generation_prompt=True, **self._settings.special_tokens
-            )
-        except (jinja2.TemplateError, TypeError, ValueError, ArithmeticError) as error:
-            raise invalid(f"the chat template refused these messages: {error}") from error
+            return self._template.render(given | ours)
+        except RequestError:
+            raise
+        except Exception as error:  # a template is a program, and can fail as any program can
+            reason = f"the chat template refused these messages: {str(error)[:500]}"
+            raise invalid(reason, "messages") from error
+
+
+def _map_texts(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {_map_texts(key, change): _map_texts(one, change) for key, one in value.items()}
+    if isinstance(value, list):
+        return [_map_texts(one, change) for one in value]
+    return change(value) if isinstance(value, str) else value
 
 
 def _to_json(value: Any, **options: Any) -> str:

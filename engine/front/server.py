@@ -2,16 +2,19 @@
 
 import asyncio
 import contextlib
+import resource
 import signal
 import socket
 import sys
-from typing import Any
+from collections.abc import Coroutine
+from typing import Any, NamedTuple
 
 from engine.core.messages import Start
-from engine.front.connection import Channel, Connection
-from engine.front.core_client import CoreClient
-from engine.front.errors import RequestError
-from engine.front.generation import Generator
+from engine.front import protocol
+from engine.front.access import API_KEY, Keys, Right, is_loopback
+from engine.front.connection import Connection
+from engine.front.errors import RequestError, too_many_connections
+from engine.front.generation import Generator, running
 from engine.front.sockets import SocketChannel, listening
 from engine.front.stdio import StdioChannel
 from graphs.bundle import Bundle
@@ -20,81 +23,142 @@ from graphs.errors import UserError
 _FAREWELL_SECONDS = 2  # for last lines to reach clients
 
 
-class _Front:
-    def __init__(self, generator: Generator) -> None:
-        self._generator = generator
-        self.connections: set[Connection] = set()
+class Doors(NamedTuple):
+    """How clients reach the server. With neither address, it is by standard input."""
 
-    async def serve_stdio(self) -> None:
-        channel = StdioChannel()
-        try:
-            await self._serve(channel)
-            await channel.drain(allowed=0)
-        except asyncio.CancelledError:
-            await asyncio.wait_for(channel.drain(allowed=0), _FAREWELL_SECONDS)
-            raise
-        if channel.error is not None and not isinstance(channel.error, BrokenPipeError):
-            raise UserError(f"cannot write to standard output: {channel.error.strerror}")
-
-    async def serve_socket(self, listener: socket.socket) -> None:
-        server = await asyncio.start_server(self._serve_client, sock=listener, backlog=1024)
-        try:
-            await asyncio.Event().wait()
-        finally:
-            server.close()
-
-    async def _serve_client(
-        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
-    ) -> None:
-        # Cancellation here means that the process is ending, which asyncio would log as a fault.
-        with contextlib.closing(writer), contextlib.suppress(asyncio.CancelledError):
-            if not await self._serve(SocketChannel(reader, writer)):
-                writer.transport.abort()
-
-    async def _serve(self, channel: Channel) -> bool:
-        connection = Connection(self._generator, channel)
-        self.connections.add(connection)
-        try:
-            return await connection.run()
-        finally:
-            self.connections.discard(connection)
+    socket: str | None = None
+    http: str | None = None
+    keys: Keys = Keys()
+    max_connections: int = 1024  # for each address
+    drain_seconds: float = 30
 
 
-async def serve(bundle: Bundle, start: Start, address: str | None) -> None:
-    """Serves on `address`, or else on standard input until it ends."""
-    with contextlib.ExitStack() as stack:
-        listener, where = stack.enter_context(listening(address)) if address else (None, "stdin")
-        core = CoreClient()
-        await core.start(start)
-        stack.callback(core.stop)
-        front = _Front(Generator(bundle, core))  # the tokenizer loads while the weights do
-        ready = await core.ready
-
-        loop = asyncio.get_running_loop()
-        stopping = asyncio.Event()
-        for number in (signal.SIGINT, signal.SIGTERM):
-            loop.add_signal_handler(number, stopping.set)
-        serving = loop.create_task(
-            front.serve_socket(listener) if listener else front.serve_stdio()
-        )
-        print(
+async def serve(bundle: Bundle, start: Start, doors: Doors) -> None:
+    async with contextlib.AsyncExitStack() as stack:
+        if doors.http and ":" not in doors.http:
+            raise UserError(f"--http takes HOST:PORT, such as 127.0.0.1:8000, not {doors.http!r}")
+        addresses = {"": doors.socket, "http://": doors.http}
+        bound = {kind: stack.enter_context(listening(at)) for kind, at in addresses.items() if at}
+        _allow_descriptors(2 * doors.max_connections)
+        generator, ready = await stack.enter_async_context(running(bundle, start))
+        work = [
+            _serve_at(kind, listener, generator, doors) for kind, (listener, _) in bound.items()
+        ]
+        tasks = [asyncio.create_task(one) for one in work or [_serve_stdio(generator)]]
+        ending = asyncio.create_task(_until_stopped(_watch_signals(), generator, doors))
+        where = " and ".join(kind + at for kind, (_, at) in bound.items()) or "stdin"
+        _tell(
             f"ready on {where}: {bundle.spec.target.name}, {bundle.manifest.source.backend}, "
             f"policy {start.policy}, {ready.promise}, {ready.kv_tokens} KV tokens, "
-            f"gaps up to {ready.max_gap_ms:.0f} ms",
-            file=sys.stderr,
-            flush=True,
+            f"gaps up to {ready.max_gap_ms:.0f} ms"
         )
-        ends: list[asyncio.Future[Any]] = [serving, core.lost, loop.create_task(stopping.wait())]
-        await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
-        if serving.done():
-            serving.result()
-            return
+        for listener, at in bound.values():
+            _warn_if_exposed(listener, at, doors.keys)
+        await _run(tasks, ending, generator)
 
-        lost = core.describe_exit() if core.lost.done() else None
-        error = RequestError("core_died" if lost else "shutdown", lost or "the server is stopping")
-        for connection in list(front.connections):
-            connection.fail_all(error)
-        serving.cancel()
-        await asyncio.gather(serving, return_exceptions=True)
-        if lost:
-            raise UserError(lost)
+
+async def _run(tasks: list["asyncio.Task[None]"], ending: Any, generator: Generator) -> None:
+    core = generator.core
+    done, _ = await asyncio.wait([*tasks, ending, core.lost], return_when=asyncio.FIRST_COMPLETED)
+    lost = core.describe_exit() if core.lost.done() else None
+    generator.fail_all(RequestError("core_died", lost) if lost else _stopping())
+    for task in (*tasks, ending):
+        task.cancel()
+    await asyncio.gather(*tasks, ending, return_exceptions=True)
+    for task in done:
+        task.result()
+    if lost:
+        raise UserError(lost)
+
+
+def _stopping() -> RequestError:
+    return RequestError("shutdown", "the server is stopping")
+
+
+def _watch_signals() -> "asyncio.Queue[int]":
+    received: asyncio.Queue[int] = asyncio.Queue()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, received.put_nowait, number)
+    return received
+
+
+async def _until_stopped(signals: "asyncio.Queue[int]", generator: Generator, doors: Doors) -> None:
+    """After SIGTERM, what is running may finish. SIGINT, or a second signal, waits for nothing."""
+    if await signals.get() == signal.SIGTERM:
+        generator.refusal = _stopping()
+        ends = [asyncio.create_task(one) for one in (generator.idle.wait(), signals.get())]
+        await asyncio.wait(ends, timeout=doors.drain_seconds, return_when=asyncio.FIRST_COMPLETED)
+
+
+def _serve_at(
+    kind: str, listener: socket.socket, generator: Generator, doors: Doors
+) -> Coroutine[Any, Any, None]:
+    if not kind:
+        return _serve_socket(listener, generator, doors)
+    from engine.front.http.listener import serve_http  # aiohttp is slow to import
+
+    return serve_http(listener, generator, doors.keys, doors.max_connections)
+
+
+async def _serve_stdio(generator: Generator) -> None:
+    channel = StdioChannel()
+    try:
+        await Connection(generator, channel, Right.OPERATOR).run()
+        await channel.drain(allowed=0)
+    except asyncio.CancelledError:
+        await asyncio.wait_for(channel.drain(allowed=0), _FAREWELL_SECONDS)
+        raise
+    if channel.error is not None and not isinstance(channel.error, BrokenPipeError):
+        raise UserError(f"cannot write to standard output: {channel.error.strerror}")
+
+
+async def _serve_socket(listener: socket.socket, generator: Generator, doors: Doors) -> None:
+    keys = None if listener.family == socket.AF_UNIX else doors.keys
+    right = Right.OPERATOR if keys is None else keys.of_stranger(_is_private(listener))
+    writers: set[asyncio.StreamWriter] = set()
+
+    async def serve_client(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        if len(writers) >= doors.max_connections:
+            writer.write(protocol.error_line(None, too_many_connections(doors.max_connections)))
+            writer.close()
+            return
+        writers.add(writer)
+        # Cancellation here means that the process is ending, which asyncio would log as a fault.
+        with contextlib.suppress(asyncio.CancelledError, OSError):
+            try:
+                if await Connection(generator, SocketChannel(reader, writer), right, keys).run():
+                    writer.close()
+                    await writer.wait_closed()
+            finally:
+                writer.transport.abort()
+                writers.remove(writer)
+
+    server = await asyncio.start_server(serve_client, sock=listener, backlog=1024)
+    try:
+        await asyncio.Event().wait()
+    finally:
+        server.close()
+        for writer in writers:
+            writer.close()
+        if writers:
+            flushed = asyncio.gather(*(w.wait_closed() for w in writers), return_exceptions=True)
+            await asyncio.wait([flushed], timeout=_FAREWELL_SECONDS)
+
+
+def _warn_if_exposed(listener: socket.socket, address: str, keys: Keys) -> None:
+    if not (keys.api or _is_private(listener)):
+        _tell(f"warning: anyone who can reach {address} can use the model; set {API_KEY}")
+
+
+def _is_private(listener: socket.socket) -> bool:
+    return listener.family == socket.AF_UNIX or is_loopback(listener.getsockname()[0])
+
+
+def _allow_descriptors(clients: int) -> None:
+    """The usual soft limit is 1,024, at which accepting would fail with no word to the client."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, clients + 4096)), hard))
+
+
+def _tell(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)

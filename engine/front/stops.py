@@ -11,6 +11,8 @@ class StopMatcher:
 
     def push(self, text: str, armed: bool = True) -> str:
         """The text that is now certain. While not `armed`, a stop string is text like any other."""
+        if not self._stops:
+            return text
         seen, text = len(self._held), self._held + text
         if armed:
             # A match must end in the new text: an older one was passed over on purpose.
@@ -18,7 +20,7 @@ class StopMatcher:
             if (first := min((start for start in starts if start >= 0), default=None)) is not None:
                 self.matched, self._held = True, ""
                 return text[:first]
-        certain = min((_open_match(text, stop) for stop in self._stops), default=len(text))
+        certain = min((open_match(text, stop) for stop in self._stops), default=len(text))
         self._held = text[certain:]
         return text[:certain]
 
@@ -27,7 +29,7 @@ class StopMatcher:
         return held
 
 
-def _open_match(text: str, stop: str) -> int:
+def open_match(text: str, stop: str) -> int:
     """Where the longest ending of `text` that `stop` could continue begins."""
     start = max(0, len(text) - len(stop) + 1)
     while (start := text.find(stop[0], start)) >= 0:

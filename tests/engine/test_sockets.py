@@ -1,7 +1,6 @@
 """The line protocol on Unix and TCP sockets, on loopback."""
 
 import contextlib
-import json
 import os
 import signal
 import socket
@@ -11,32 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.driving import as_lines, engine, running_server
+from tests.driving import Client, engine, running_server
 
 REQUEST = {"id": "a", "prompt": "hello", "max_tokens": 40, "ignore_eos": True}
-
-
-class Client:
-    def __init__(self, address):
-        host, _, port = address.rpartition(":")
-        self.socket = socket.socket(socket.AF_INET if host else socket.AF_UNIX)
-        self.socket.settimeout(60)
-        self.socket.connect((host, int(port)) if host else address)
-        self.file = self.socket.makefile("rb")
-
-    def send(self, *lines):
-        self.socket.sendall(as_lines(*lines).encode())
-
-    def receive(self):
-        return json.loads(self.file.readline())
-
-    def ask(self, line):
-        self.send(line)
-        return self.receive()
-
-    def close(self):
-        self.file.close()
-        self.socket.close()
 
 
 @pytest.fixture(scope="module", params=["unix", "tcp"])

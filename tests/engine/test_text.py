@@ -1,6 +1,8 @@
 """Prompts in and text out, without a model."""
 
 import asyncio
+import codecs
+import io
 import json
 
 import msgspec
@@ -77,19 +79,23 @@ def test_text_ends_just_before_the_first_stop_string(pieces, stops):
     assert sent + matcher.finish() == whole
 
 
-@given(st.lists(st.text("ab \r\n", min_size=1, max_size=9)))
-def test_lines_do_not_depend_on_how_bytes_arrive(chunks):
+@given(
+    st.text("aé \r\n", max_size=30),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+    st.integers(1, 9),
+)
+def test_lines_do_not_depend_on_how_they_were_saved_or_arrive(text, encoding, size):
     async def collect():
-        pending = iter(chunks)
+        source = io.BytesIO(text.encode(encoding))
 
         async def read():
-            return next(pending, "").encode()
+            return source.read(size)
 
-        return [line async for line in read_lines(read, limit=6)]
+        return [line async for line in read_lines(read, lambda: 9)]
 
-    lines = "".join(chunks).encode().split(b"\n")
-    expected = [None if len(line) > 6 else line.strip() for line in lines]
-    assert asyncio.run(collect()) == [line for line in expected if line != b""]
+    lines = text.encode("utf-8-sig" if encoding == "utf-8-sig" else "utf-8").splitlines()
+    expected = [None if len(x) > 9 else x.removeprefix(codecs.BOM_UTF8).strip() for x in lines]
+    assert asyncio.run(collect()) == [one for one in enumerate(expected, 1) if one[1] != b""]
 
 
 def test_a_special_tokens_spelling_in_a_message_stays_text(bundle):

@@ -11,12 +11,14 @@ import click
 from engine.control.names import read_policy
 from engine.core.messages import DraftPrefill, Limits, Start
 from engine.front import server
+from engine.front.access import API_KEY, OPERATOR_KEY, Keys, read_key
 from graphs.builder import Build
 from graphs.bundle import Bundle, is_bundle
 from graphs.errors import UserError
 from graphs.options import parse_options
 from graphs.prepared import is_prepared, prepare
 from tools.calibration import ensure_priors
+from tools.chat import chat
 from tools.flags import (
     build_flags,
     draft_prefill_flag,
@@ -27,10 +29,29 @@ from tools.flags import (
 )
 from tools.progress import show_progress
 
+_FILE = click.Path(path_type=Path, dir_okay=False)
+
 
 @click.command()
 @click.argument("source", metavar="BUNDLE|MODEL")
-@click.option("--socket", "address", metavar="PATH|HOST:PORT", help="[default: standard input]")
+@click.option("--socket", "address", metavar="PATH|HOST:PORT", help="For the line protocol.")
+@click.option("--http", metavar="HOST:PORT", help="For the OpenAI API. The host may be left out.")
+@click.option("--api-key-file", type=_FILE, help=f"For HTTP and TCP.  [default: ${API_KEY}]")
+@click.option("--operator-key-file", type=_FILE, help=f"For control.  [default: ${OPERATOR_KEY}]")
+@click.option(
+    "--max-connections",
+    type=click.IntRange(1, 2**19),
+    default=server.Doors().max_connections,
+    show_default=True,
+    help="For each address. Any more are refused.",
+)
+@click.option(
+    "--drain-seconds",
+    type=click.FloatRange(0, 86400),
+    default=server.Doors().drain_seconds,
+    show_default=True,
+    help="How long running requests may go on after SIGTERM.",
+)
 @click.option(
     "--policy",
     default="adaptive",
@@ -59,6 +80,11 @@ from tools.progress import show_progress
 def serve(
     source: str,
     address: str | None,
+    http: str | None,
+    api_key_file: Path | None,
+    operator_key_file: Path | None,
+    max_connections: int,
+    drain_seconds: float,
     policy: str,
     proposer: str,
     draft_prefill: DraftPrefill,
@@ -70,7 +96,8 @@ def serve(
     preset: Path | None,
     **flags: Any,
 ) -> None:
-    """Serve a bundle over the line protocol. A MODEL is first built into a cache."""
+    """Serve a bundle on standard input, a socket or HTTP. A MODEL is first built into a cache."""
+    keys = Keys(read_key(API_KEY, api_key_file), read_key(OPERATOR_KEY, operator_key_file))
     path = Path(source)
     if not is_bundle(path):
         planned = Build(source, parse_options(flags, preset))
@@ -102,7 +129,11 @@ def serve(
         prefix_cache=prefix_cache,
     )
     start = Start(str(path), policy, threads, kv_tokens, proposer, limits)
-    asyncio.run(server.serve(bundle, start, address))
+    if not (address or http) and os.isatty(0) and os.isatty(1):
+        chat(start)
+    else:
+        doors = server.Doors(address, http, keys, max_connections, drain_seconds)
+        asyncio.run(server.serve(bundle, start, doors))
 
 
 def _start_afresh() -> None:

@@ -1,0 +1,161 @@
+"""The routes, and who may use them."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+from urllib.parse import urlsplit
+
+import msgspec
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from engine.front.access import API_KEY, Keys, is_loopback
+from engine.front.errors import RequestError, invalid
+from engine.front.generation import Generator
+from engine.front.http import bodies
+from engine.front.http.exchange import Exchange, json_response
+from engine.front.http.failures import error_body, status_of
+from engine.front.http.shapes import ChatShapes, CompletionShapes
+from engine.front.protocol import MAX_LINE
+from engine.front.request import Count, Request, check_tokens
+
+BODY_SECONDS = 60
+Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+
+class _Tokenizing(msgspec.Struct):
+    add_special_tokens: bool = True
+
+
+class _Detokenizing(msgspec.Struct, forbid_unknown_fields=True):
+    tokens: list[Count]
+
+
+class Routes:
+    def __init__(self, generator: Generator, keys: Keys) -> None:
+        self._generator, self._jobs, self._keys = generator, generator.jobs, keys
+        self._spec, self._started = generator.jobs.bundle.spec, int(time.time())
+        self._handlers: dict[str, tuple[str, Handler]] = {
+            "/v1/chat/completions": ("POST", self._chat),
+            "/v1/completions": ("POST", self._complete),
+            "/v1/models": ("GET", self._models),
+            "/tokenize": ("POST", self._tokenize),
+            "/detokenize": ("POST", self._detokenize),
+            "/health": ("GET", self._health),
+            "/metrics": ("GET", self._metrics),
+        }
+
+    async def handle(self, http: web.Request) -> web.StreamResponse:
+        try:
+            return await self._route(http)(http)
+        except RequestError as error:
+            if not error.counted:
+                self._generator.metrics.failed(error.code)
+            response = json_response(error_body(error), status_of(error))
+            if error.code == "unauthorized":
+                response.headers["WWW-Authenticate"] = "Bearer"
+            return response
+
+    def _route(self, http: web.Request) -> Handler:
+        path = http.path.rstrip("/")
+        if path != "/health":
+            self._admit(http)
+        found = ("GET", self._model) if path.startswith("/v1/models/") else self._handlers.get(path)
+        if found is None:
+            raise RequestError("not_found", f"no such route; we have {', '.join(self._handlers)}")
+        if http.method.replace("HEAD", "GET") != found[0]:
+            raise RequestError("method_not_allowed", f"this route takes {found[0]}")
+        return found[1]
+
+    def _admit(self, http: web.Request) -> None:
+        if self._keys.api:
+            scheme, _, key = http.headers.get("Authorization", "").partition(" ")
+            if scheme.lower() != "bearer" or not self._keys.of_holder(key.strip()):
+                raise RequestError("unauthorized", "send the API key: `Authorization: Bearer KEY`")
+        elif not _is_local(http.headers.get("Origin", "//localhost")):
+            # With no key, any page that the user visits could make the browser use the model.
+            raise RequestError("forbidden", f"web pages are served only once {API_KEY} is set")
+
+    async def _chat(self, http: web.Request) -> web.StreamResponse:
+        body = await _read(http)
+        order = bodies.chat_order(bodies.read_object(body))
+        return await Exchange(self._generator, order, ChatShapes(self._jobs, order)).run(
+            http, len(body)
+        )
+
+    async def _complete(self, http: web.Request) -> web.StreamResponse:
+        body = await _read(http)
+        order = bodies.completion_order(bodies.read_object(body))
+        shapes = CompletionShapes(self._jobs, order)
+        return await Exchange(self._generator, order, shapes).run(http, len(body))
+
+    def _card(self) -> dict[str, Any]:
+        return {
+            "id": self._spec.target.name,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "draftgraph",
+            "max_model_len": self._spec.max_context,
+        }
+
+    async def _models(self, http: web.Request) -> web.Response:
+        return json_response({"object": "list", "data": [self._card()]})
+
+    async def _model(self, http: web.Request) -> web.Response:
+        if http.path.removeprefix("/v1/models/").strip("/") != self._spec.target.name.strip("/"):
+            raise RequestError("not_found", f"the model here is {self._spec.target.name}", "model")
+        return json_response(self._card())
+
+    async def _tokenize(self, http: web.Request) -> web.Response:
+        fields = bodies.read_object(await _read(http))
+        adds = bodies.take(fields, _Tokenizing).add_special_tokens
+        for name in fields.keys() - {"prompt", "messages", "tools", "chat_template_kwargs"}:
+            raise invalid(f"this route has no field `{name[:100]}`", name[:100])
+        encode = self._jobs.prompts.encode_request
+        tokens = await asyncio.to_thread(encode, bodies.convert(fields, Request), adds)
+        longest = self._spec.max_context
+        return json_response({"tokens": tokens, "count": len(tokens), "max_model_len": longest})
+
+    async def _detokenize(self, http: web.Request) -> web.Response:
+        tokens = bodies.convert(bodies.read_object(await _read(http)), _Detokenizing).tokens
+        check_tokens("tokens", tokens, self._spec)
+        decode = self._jobs.prompts.tokenizer.decode_batch  # the call that releases the GIL
+        [text] = await asyncio.to_thread(decode, [tokens], skip_special_tokens=False)
+        return json_response({"prompt": text})
+
+    async def _health(self, http: web.Request) -> web.Response:
+        if refusal := self._generator.refusal:
+            return json_response(error_body(refusal), 503)
+        return json_response({"status": "ok"})
+
+    async def _metrics(self, http: web.Request) -> web.Response:
+        text = await self._generator.metrics.scrape(self._generator.core)
+        return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+
+def _is_local(origin: str) -> bool:
+    try:
+        return is_loopback(urlsplit(origin).hostname or "")
+    except ValueError:
+        return False
+
+
+async def _read(http: web.Request) -> bytes:
+    too_large = RequestError("body_too_large", f"a body may have {MAX_LINE} bytes at most")
+    if (http.content_length or 0) > MAX_LINE:
+        raise too_large
+    if http.headers.get("Expect", "").lower() == "100-continue" and http.transport:
+        http.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+    body = bytearray()
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            while part := await http.content.readany():
+                body += part
+                if len(body) > MAX_LINE:
+                    raise too_large
+    except TimeoutError:
+        raise RequestError("timeout", f"the body did not arrive in {BODY_SECONDS} s") from None
+    except web.RequestPayloadError as error:
+        raise invalid(f"the body cannot be read: {error}") from error
+    return bytes(body)

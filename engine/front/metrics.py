@@ -1,0 +1,143 @@
+"""Prometheus metrics: what the front counts itself, and what it asks the core at each scrape."""
+
+import asyncio
+from collections import Counter as Tally
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, Info, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from engine.control.decisions import Decision
+from engine.core.messages import AskDecisions, AskStats, Emitted, Stats
+from engine.front.answer import Answer
+from engine.front.core_client import CoreClient
+
+PREFIX = "draftgraph_"
+_SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 6)]
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self._registry = registry = CollectorRegistry()
+
+        def counter(name: str, text: str, *labels: str) -> Counter:
+            return Counter(PREFIX + name, text, labels, registry=registry)
+
+        def latency(name: str, text: str) -> Histogram:
+            return Histogram(f"{PREFIX}{name}_seconds", text, buckets=_SECONDS, registry=registry)
+
+        self.info = Info(PREFIX + "server", "What is being served", registry=registry)
+        self._answers = counter("requests", "Answers that ended", "finish_reason")
+        self._errors = counter("request_errors", "Requests refused or failed", "code")
+        self._prompt = counter("prompt_tokens", "Of answers that ended")
+        self._cached = counter("cached_prompt_tokens", "Found in the prefix cache")
+        self._output = counter("generation_tokens", "Delivered by answers that were not cancelled")
+        self._first = latency("time_to_first_token", "From arrival")
+        self._each = latency("time_per_output_token", "An answer's mean, after its first round")
+        self._gap = latency("inter_token_latency", "Between two rounds of an answer")
+        self._whole = latency("e2e_request_latency", "From arrival to the end")
+        self._lanes: Tally[tuple[int, int]] = Tally()  # by drafts made and accepted
+        self._asked: list[Metric] = []
+        registry.register(self)
+
+    def round(self, event: Emitted, gap: float | None) -> None:
+        if event.drafted:
+            self._lanes[event.drafted, event.accepted] += 1
+        if gap is not None:
+            self._gap.observe(gap)
+
+    def answered(self, answer: Answer, ttft_ms: float | None, total_ms: float) -> None:
+        self._answers.labels(answer.finish_reason).inc()
+        self._prompt.inc(answer.prompt_tokens)
+        self._cached.inc(answer.cached_tokens)
+        if ttft_ms is not None:
+            self._first.observe(ttft_ms / 1000)
+        if answer.finish_reason != "cancelled":
+            self._output.inc(len(answer.tokens))
+            self._whole.observe(total_ms / 1000)
+            if ttft_ms is not None and answer.rounds > 1:
+                self._each.observe((total_ms - ttft_ms) / 1000 / (len(answer.tokens) - 1))
+
+    def failed(self, code: str) -> None:
+        self._errors.labels(code).inc()
+
+    async def scrape(self, core: CoreClient) -> bytes:
+        stats, explained = await asyncio.gather(core.ask(AskStats()), core.ask(AskDecisions()))
+        self._asked = [*self._drafting(len(stats.reached_by_depth)), *_of_core(stats)]
+        if explained.decisions:
+            self._asked += _of_decision(explained.decisions[-1])
+        return generate_latest(self._registry)
+
+    def collect(self) -> list[Metric]:
+        return self._asked
+
+    def _drafting(self, deepest: int) -> Iterator[Metric]:
+        """Named and meant as in vLLM, so that its dashboards carry over."""
+        lanes, name = self._lanes.items(), "spec_decode_num_"
+        drafted, accepted = (sum(n * lane[side] for lane, n in lanes) for side in (0, 1))
+        places = {at: sum(n for (_, kept), n in lanes if kept > at) for at in range(deepest)}
+        yield _counter(name + "drafts", "Times that a request had drafts", self._lanes.total())
+        yield _counter(name + "draft_tokens", "Tokens drafted", drafted)
+        yield _counter(name + "accepted_tokens", "Drafts accepted", accepted)
+        yield _counter(name + "accepted_tokens_per_pos", "By place, from 0", places, "position")
+
+
+def _family(
+    kind: Any, name: str, text: str, values: float | Mapping[Any, float], label: str
+) -> Any:
+    if not isinstance(values, Mapping):
+        return kind(PREFIX + name, text, value=values)
+    family = kind(PREFIX + name, text, labels=[label])
+    for key, value in values.items():
+        family.add_metric([str(key)], value)
+    return family
+
+
+def _counter(name: str, text: str, values: float | Mapping[Any, float], label: str = "") -> Any:
+    return _family(CounterMetricFamily, name, text, values, label)
+
+
+def _gauge(name: str, text: str, values: float | Mapping[Any, float], label: str = "") -> Any:
+    return _family(GaugeMetricFamily, name, text, values, label)
+
+
+def _of_core(stats: Stats) -> Iterator[Metric]:
+    pages = stats.pages
+    used = {"used": pages.total - pages.free - pages.cached}
+    reached, accepted = (
+        dict(enumerate(counts, 1)) for counts in (stats.reached_by_depth, stats.accepted_by_depth)
+    )
+    yield _gauge("num_requests_running", "Holding a slot", stats.running)
+    yield _gauge("num_requests_waiting", "In the queue", stats.waiting)
+    yield _gauge("kv_pages", "By use", used | {"free": pages.free, "cached": pages.cached}, "state")
+    yield _gauge("cache_states", "Running requests, by their KV", stats.cache_states, "state")
+    yield _gauge("speculation_enabled", "The operator's switch", stats.speculation)
+    yield _gauge("saturated", "Whether the saturation gate is shut", stats.saturated)
+    yield _counter("committed_tokens", "Published by the core, wanted or not", stats.tokens)
+    yield _counter("rounds", "By their bucket's K", stats.rounds_by_k, "k")
+    yield _counter("proposer_rounds", "By who drafted", stats.rounds_by_proposer, "proposer")
+    yield _counter("drafts_reached", "Drafts whose turn came", reached, "depth")
+    yield _counter("drafts_accepted", "Of those that were reached", accepted, "depth")
+    yield _counter("preemptions", "Requests that lost their slot", stats.preemptions)
+    yield _counter(
+        "stale_results", "Late, repeated or malformed, and dropped", stats.dropped_results
+    )
+    if stats.drift:
+        yield _gauge("round_time_ratio", "Measured over profiled", stats.drift.time_ratio)
+        yield _gauge("drift", "The verdict on the profile", {stats.drift.verdict: 1}, "verdict")
+
+
+def _of_decision(decision: Decision) -> Iterator[Metric]:
+    feasible = {(one.proposer, one.k): one for one in decision.candidates if not one.refused}
+    refusals = Tally(one.refused for one in decision.candidates if one.refused)
+    yield _gauge("decision_round", "Of the latest decision, as are the next", decision.round)
+    yield _gauge("decision_epoch", "It rises when speculation is switched", decision.epoch)
+    yield _gauge("decision_k", "The depth chosen", decision.k)
+    yield _gauge("feasible_actions", "K=0 among them", len(feasible))
+    yield _gauge("refused_actions", "By why", refusals, "reason")
+    plain, chosen = feasible.get(("none", 0)), feasible.get((decision.proposer, decision.k))
+    if plain and chosen:
+        bounds = {"mean": chosen.tokens / chosen.ms, "low": chosen.tokens_low / chosen.ms_high}
+        gains = {name: rate * plain.ms / plain.tokens for name, rate in bounds.items()}
+        yield _gauge("expected_speedup", "Of the choice over K=0", gains, "estimate")

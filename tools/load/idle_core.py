@@ -1,0 +1,66 @@
+"""A core that computes nothing: each round gives every request one token of its own prompt.
+
+Run with a bundle and a round's length in milliseconds, it is a whole server with the real front.
+"""
+
+import asyncio
+import contextlib
+import os
+import select
+import socket
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from engine.core.messages import Cancel, Command, Emitted, Ready, Start, Submit, frame, unframe
+from engine.front import core_client, server
+from graphs.bundle import Bundle
+from plugins.records import Status
+
+_ROUND_MS = "DRAFTGRAPH_IDLE_ROUND_MS"
+
+
+def _rounds(submit: Submit) -> Iterator[bytes]:
+    count, prompt = submit.sampling.max_tokens, submit.prompt
+    for made in range(1, count + 1):
+        status = Status.LENGTH if made == count else Status.RUNNING
+        yield frame(Emitted(submit.key, [prompt[made % len(prompt)]], 0, 0, status, None))
+
+
+def _core(link: socket.socket, round_seconds: float) -> None:
+    decode, buffer = msgspec.msgpack.Decoder(Start | Command).decode, bytearray()
+    running: dict[int, Iterator[bytes]] = {}
+    link.sendall(frame(Ready(0, "token-equal", 0)))
+    while True:
+        if select.select([link], [], [], 0 if running else None)[0]:
+            if not (data := link.recv(1 << 18)):
+                return
+            buffer += data
+            for command in map(decode, unframe(buffer)):
+                if isinstance(command, Submit):
+                    running[command.key] = _rounds(command)
+                elif isinstance(command, Cancel):
+                    running.pop(command.key, None)
+        if round_seconds:
+            time.sleep(round_seconds)
+        events = {key: event for key, rounds in running.items() if (event := next(rounds, b""))}
+        running = {key: running[key] for key in events}
+        link.sendall(b"".join(events.values()))
+
+
+def main() -> None:
+    if _ROUND_MS in os.environ:
+        with contextlib.suppress(ConnectionError):
+            _core(socket.socket(fileno=int(sys.argv[1])), float(os.environ[_ROUND_MS]) / 1000)
+        return
+    path, os.environ[_ROUND_MS] = sys.argv[1:]
+    core_client.CORE_MODULE = "tools.load.idle_core"
+    doors = server.Doors("127.0.0.1:0", "127.0.0.1:0")
+    asyncio.run(server.serve(Bundle(Path(path)), Start(path, "off", 1, None), doors))
+
+
+if __name__ == "__main__":
+    main()
