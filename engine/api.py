@@ -181,7 +181,7 @@ class _Front:
                 stack.callback(generator.fail_all, RequestError("shutdown", "the engine is closed"))
                 self._generator.set_result(generator)
                 await asyncio.wait([generator.core.lost])
-                generator.fail_all(RequestError("core_died", generator.core.describe_exit()))
+                generator.fail_all(RequestError("core_died", generator.core.lost.result()))
             await (
                 asyncio.Event().wait()
             )  # only `close` ends the loop, so no call is left unanswered

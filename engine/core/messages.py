@@ -43,6 +43,8 @@ class Submit(_Message, frozen=True):
     priority: int = 0  # lower goes first
     grammar: str | None = None  # in llguidance's Lark syntax
     script: list[int] | None = None  # tokens that it must emit, so that they are scored
+    output: list[int] = []  # what an earlier core made of it, in so many rounds
+    rounds: int = 0
 
 
 class Cancel(_Message, frozen=True):

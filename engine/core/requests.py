@@ -79,13 +79,13 @@ class Request:
         self.prompt_length = len(submit.prompt)
         self.limit = min(self.prompt_length + submit.sampling.max_tokens, max_context)
         self.cached_tokens = 0  # of the prompt, found in the prefix cache
-        self.preempted = self.finished = False
+        self.preempted, self.finished = submit.rounds > 0, False
 
         # Published together, once a round.
-        self.tokens = list(submit.prompt)
-        self.length = self.prompt_length
+        self.tokens = submit.prompt + submit.output
+        self.length = len(self.tokens)
         self.target_length = self.draft_length = 0
-        self.rounds = 0
+        self.rounds = submit.rounds
 
         self.slot = -1
         self.pages: list[int] = []

@@ -33,7 +33,7 @@ class Scheduler:
 
     def submit(self, submit: Submit, guide: Guide | None = None) -> bool:
         """False if the queue is full. Those that a free slot awaits do not count against it."""
-        if len(self.waiting) >= self._max_queue + len(self._free_slots):
+        if len(self.waiting) >= self._max_queue + len(self._free_slots) and not submit.rounds:
             self.refusals += 1
             return False
         # All requests age alike, so the order between two never changes, and a heap can hold it.

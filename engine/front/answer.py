@@ -69,7 +69,8 @@ class Answer:
                 break
         logprobs = event.logprobs[: len(tokens)] if event.logprobs else ()
         self.logprobs += logprobs
-        self.cached_tokens = event.cached_tokens
+        if not self.rounds:  # a core that takes the request up later knows nothing of it
+            self.cached_tokens = event.cached_tokens
         self.rounds += 1
         if event.drafted:
             self.drafted += event.drafted

@@ -9,11 +9,11 @@ from msgspec.structs import replace
 
 from engine.core.messages import Emitted, Failed, Ready, Start, Submit
 from engine.front.answer import Delta
-from engine.front.core_client import CoreClient
 from engine.front.errors import RequestError
 from engine.front.jobs import Job, Jobs
 from engine.front.metrics import Metrics
 from engine.front.request import Request
+from engine.front.supervisor import HANG_SECONDS, Supervisor
 from graphs.bundle import Bundle
 from graphs.sampling import Sampling
 from plugins.records import Status
@@ -117,7 +117,7 @@ def _broken(event: Emitted, request: Request) -> RequestError:
 
 
 class Generator:
-    def __init__(self, bundle: Bundle, core: CoreClient) -> None:
+    def __init__(self, bundle: Bundle, core: Supervisor) -> None:
         self.core, self.jobs, self.metrics = core, Jobs(bundle), Metrics()
         self.refusal: RequestError | None = None  # of every new request, once the server is ending
         self.idle = asyncio.Event()
@@ -151,13 +151,15 @@ class Generator:
 
 
 @contextlib.asynccontextmanager
-async def running(bundle: Bundle, start: Start) -> AsyncIterator[tuple[Generator, Ready]]:
+async def running(
+    bundle: Bundle, start: Start, hang_seconds: float = HANG_SECONDS
+) -> AsyncIterator[tuple[Generator, Ready]]:
     """A generator whose core takes requests."""
-    core = CoreClient()
-    await core.start(start)
+    core = Supervisor(start, hang_seconds)
+    await core.launch()
     try:
         generator = Generator(bundle, core)  # the tokenizer loads while the weights do
-        ready = await core.ready
+        ready = await core.supervise()
         described = {"model": bundle.spec.target.name, "bundle": bundle.manifest.id}
         described |= {"backend": bundle.manifest.source.backend, "promise": ready.promise}
         generator.metrics.info.info(described | {"policy": start.policy})

@@ -11,7 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from engine.control.decisions import Decision
 from engine.core.messages import AskDecisions, AskStats, Emitted, Stats
 from engine.front.answer import Answer
-from engine.front.core_client import CoreClient
+from engine.front.supervisor import Supervisor
 
 PREFIX = "draftgraph_"
 _SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 6)]
@@ -62,9 +62,10 @@ class Metrics:
     def failed(self, code: str) -> None:
         self._errors.labels(code).inc()
 
-    async def scrape(self, core: CoreClient) -> bytes:
+    async def scrape(self, core: Supervisor) -> bytes:
         stats, explained = await asyncio.gather(core.ask(AskStats()), core.ask(AskDecisions()))
         self._asked = [*self._drafting(len(stats.reached_by_depth)), *_of_core(stats)]
+        self._asked.append(_counter("core_restarts", "After a crash or a hang", core.restarts))
         if explained.decisions:
             self._asked += _of_decision(explained.decisions[-1])
         return generate_latest(self._registry)

@@ -17,6 +17,7 @@ from engine.front.errors import RequestError, too_many_connections
 from engine.front.generation import Generator, running
 from engine.front.sockets import SocketChannel, listening
 from engine.front.stdio import StdioChannel
+from engine.front.supervisor import HANG_SECONDS
 from graphs.bundle import Bundle
 from graphs.errors import UserError
 
@@ -24,13 +25,14 @@ _FAREWELL_SECONDS = 2  # for last lines to reach clients
 
 
 class Doors(NamedTuple):
-    """How clients reach the server. With neither address, it is by standard input."""
+    """How clients reach the server (by standard input, with no address), and its patience."""
 
     socket: str | None = None
     http: str | None = None
     keys: Keys = Keys()
     max_connections: int = 1024  # for each address
     drain_seconds: float = 30
+    hang_seconds: float = HANG_SECONDS
 
 
 async def serve(bundle: Bundle, start: Start, doors: Doors) -> None:
@@ -40,7 +42,9 @@ async def serve(bundle: Bundle, start: Start, doors: Doors) -> None:
         addresses = {"": doors.socket, "http://": doors.http}
         bound = {kind: stack.enter_context(listening(at)) for kind, at in addresses.items() if at}
         _allow_descriptors(2 * doors.max_connections)
-        generator, ready = await stack.enter_async_context(running(bundle, start))
+        generator, ready = await stack.enter_async_context(
+            running(bundle, start, doors.hang_seconds)
+        )
         work = [
             _serve_at(kind, listener, generator, doors) for kind, (listener, _) in bound.items()
         ]
@@ -60,7 +64,7 @@ async def serve(bundle: Bundle, start: Start, doors: Doors) -> None:
 async def _run(tasks: list["asyncio.Task[None]"], ending: Any, generator: Generator) -> None:
     core = generator.core
     done, _ = await asyncio.wait([*tasks, ending, core.lost], return_when=asyncio.FIRST_COMPLETED)
-    lost = core.describe_exit() if core.lost.done() else None
+    lost = core.lost.result() if core.lost.done() else None
     generator.fail_all(RequestError("core_died", lost) if lost else _stopping())
     for task in (*tasks, ending):
         task.cancel()

@@ -2,6 +2,7 @@
 
 import os
 import pty
+import shutil
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -47,12 +48,13 @@ def test_mistakes_raise_and_the_engine_goes_on(engine, tmp_path):
 
 
 @pytest.mark.parametrize("code", ["shutdown", "core_died"])
-def test_a_stream_hears_when_its_engine_ends(code, bundle):
-    before = children()
-    with Engine(bundle.path, threads=1) as engine, ThreadPoolExecutor() as threads:
+def test_a_stream_hears_when_its_engine_ends(code, bundle, tmp_path):
+    before, copy = children(), shutil.copytree(bundle.path, tmp_path / "b")
+    with Engine(copy, threads=1) as engine, ThreadPoolExecutor() as threads:
         [core] = children() - before
         os.kill(core, signal.SIGSTOP)
         waiting = threads.submit(engine.generate, "Hi")
+        shutil.rmtree(copy)  # so that no other core can start
         engine.close() if code == "shutdown" else os.kill(core, signal.SIGKILL)
         assert waiting.exception(60).code == code
         with pytest.raises(RequestError):

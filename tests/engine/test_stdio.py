@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 
 import pytest
@@ -183,18 +184,20 @@ def test_more_requests_than_may_be_in_flight_are_all_answered(bundle):
     assert [len(replies[i][0]["token_ids"]) for i in range(1500)] == [2] * 1500
 
 
-def test_a_core_that_dies_fails_its_requests_and_says_so(bundle):
-    with running_server(bundle.path) as (server, _):
+def test_a_core_that_cannot_be_replaced_fails_its_requests_and_says_why(bundle, tmp_path):
+    with running_server(shutil.copytree(bundle.path, tmp_path / "b")) as (server, _):
         print(json.dumps({"op": "stats"}), file=server.stdin, flush=True)
         core = json.loads(server.stdout.readline())["stats"]["core_pid"]
         os.kill(core, signal.SIGSTOP)
         server.stdin.write(as_lines(ENDLESS | {"id": "a"}, {"op": "speculation", "enabled": True}))
         server.stdin.flush()
         server.stdout.readline()
+        shutil.rmtree(tmp_path / "b")
         os.kill(core, signal.SIGKILL)
         assert json.loads(server.stdout.readline())["error"]["code"] == "core_died"
         assert server.wait(30) == 1
-        assert server.stderr.read() == "error: the core process was killed by signal 9\n"
+        warning, error = server.stderr.readlines()
+        assert "killed by signal 9" in warning and "is not a bundle" in error
 
 
 def test_a_reader_that_leaves_ends_the_server_quietly(bundle):

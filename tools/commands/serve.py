@@ -53,6 +53,13 @@ _FILE = click.Path(path_type=Path, dir_okay=False)
     help="How long running requests may go on after SIGTERM.",
 )
 @click.option(
+    "--hang-seconds",
+    type=click.FloatRange(1, 86400),
+    default=server.Doors().hang_seconds,
+    show_default=True,
+    help="A core that is silent for this long is replaced.",
+)
+@click.option(
     "--policy",
     default="adaptive",
     show_default=True,
@@ -85,6 +92,7 @@ def serve(
     operator_key_file: Path | None,
     max_connections: int,
     drain_seconds: float,
+    hang_seconds: float,
     policy: str,
     proposer: str,
     draft_prefill: DraftPrefill,
@@ -132,7 +140,7 @@ def serve(
     if not (address or http) and os.isatty(0) and os.isatty(1):
         chat(start)
     else:
-        doors = server.Doors(address, http, keys, max_connections, drain_seconds)
+        doors = server.Doors(address, http, keys, max_connections, drain_seconds, hang_seconds)
         asyncio.run(server.serve(bundle, start, doors))
 
 

@@ -16,7 +16,7 @@ from pathlib import Path
 import msgspec
 
 from engine.core.messages import Cancel, Command, Emitted, Ready, Start, Submit, frame, unframe
-from engine.front import core_client, server
+from engine.front import core_link, server
 from graphs.bundle import Bundle
 from plugins.records import Status
 
@@ -57,7 +57,7 @@ def main() -> None:
             _core(socket.socket(fileno=int(sys.argv[1])), float(os.environ[_ROUND_MS]) / 1000)
         return
     path, os.environ[_ROUND_MS] = sys.argv[1:]
-    core_client.CORE_MODULE = "tools.load.idle_core"
+    core_link.CORE_MODULE = "tools.load.idle_core"
     doors = server.Doors("127.0.0.1:0", "127.0.0.1:0")
     asyncio.run(server.serve(Bundle(Path(path)), Start(path, "off", 1, None), doors))
 

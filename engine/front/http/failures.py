@@ -13,6 +13,7 @@ _STATUSES = {
     "body_too_large": 413,
     "queue_full": 429,
     "non_finite": 500,
+    "request_killed_core": 500,
     "core_died": 503,
     "shutdown": 503,
     "too_many_connections": 503,

@@ -1,0 +1,79 @@
+"""One core process, and the messages to and from it."""
+
+import asyncio
+import socket
+import subprocess
+import sys
+from collections.abc import Callable
+
+import msgspec
+
+from engine.core import messages
+from engine.core.messages import Decisions, Emitted, Event, Failed, Ready, Refused, Start, Stats
+from graphs.errors import UserError
+
+CORE_MODULE = "engine.core.process"
+News = Emitted | Failed | Stats | Decisions
+
+
+class CoreLink(asyncio.Protocol):
+    def __init__(self, hear: Callable[[News], None]) -> None:
+        self._loop, self._hear = asyncio.get_running_loop(), hear
+        self.ready: asyncio.Future[Ready] = self._loop.create_future()
+        self.lost: asyncio.Future[None] = self._loop.create_future()
+        self.heard = False  # set by any message, for whoever watches for a hang
+        self._buffer = bytearray()
+        self._outgoing: list[bytes] = []
+        self._decode = msgspec.msgpack.Decoder(Event).decode
+
+    async def start(self, start: Start) -> None:
+        """Returns at once; `ready` tells when the core takes requests."""
+        ours, theirs = socket.socketpair()
+        with theirs:
+            # -P keeps a `tools` or `plugins` in the working directory from shadowing ours.
+            command = [sys.executable, "-P", "-m", CORE_MODULE, str(theirs.fileno())]
+            self._process = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=2, pass_fds=[theirs.fileno()]
+            )
+        self._transport, _ = await self._loop.create_connection(lambda: self, sock=ours)
+        self._transport.write(messages.frame(start))
+
+    def stop(self) -> None:
+        """A core holds nothing that must be saved."""
+        self.ready.cancel()
+        self._transport.abort()
+        self._process.kill()
+        self._process.wait()
+
+    def describe_exit(self) -> str:
+        code = self._process.wait()
+        how = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
+        return f"the core process {how}"
+
+    def send(self, command: messages.Command) -> None:
+        """Commands given together arrive together, so the core refuses any before it runs one."""
+        if not self._outgoing:
+            self._loop.call_soon(self._flush)
+        self._outgoing.append(messages.frame(command))
+
+    def _flush(self) -> None:
+        data, self._outgoing = b"".join(self._outgoing), []
+        if not self._transport.is_closing():
+            self._transport.write(data)
+
+    def data_received(self, data: bytes) -> None:
+        self._buffer += data
+        self.heard = True
+        for event in map(self._decode, messages.unframe(self._buffer)):
+            if isinstance(event, Ready):
+                self.ready.set_result(event)
+            elif isinstance(event, Refused):
+                self.ready.set_exception(UserError(event.message))
+            else:
+                self._hear(event)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if not self.ready.done():
+            self.ready.set_exception(UserError(f"{self.describe_exit()} while starting"))
+        if not self.lost.done():
+            self.lost.set_result(None)

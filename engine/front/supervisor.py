@@ -1,0 +1,173 @@
+"""Keeps a core running. One that dies or hangs is replaced, and its requests go on."""
+
+import asyncio
+import itertools
+import sys
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec.structs import replace
+
+from engine.core import messages
+from engine.core.messages import AskDecisions, AskStats, Emitted, Failed, Ready, Start, Submit
+from engine.front.core_link import CoreLink, News
+from graphs.errors import UserError
+
+HANG_SECONDS = 60.0
+_SUSPECT = 2  # crashes that a request has been in
+_FRUITLESS = 5  # cores in a row that die with no token made and no culprit found
+
+
+@dataclass(slots=True)
+class _Order:
+    """All that a new core needs to take a request up."""
+
+    submit: Submit
+    listener: Callable[[Emitted | Failed], None]
+    output: list[int] = field(default_factory=list)
+    rounds: int = 0
+    crashes: int = 0
+
+
+class Supervisor:
+    def __init__(self, start: Start, hang_seconds: float = HANG_SECONDS) -> None:
+        self._start, self._hang_seconds = start, hang_seconds
+        self._link, self._up = CoreLink(self._hear), False
+        self._keys = itertools.count()
+        self._sent: dict[int, _Order] = {}
+        self._held: dict[int, _Order] = {}  # while no core is up, or a suspect runs alone
+        self._trial: int | None = None  # that suspect
+        self._asking: deque[tuple[AskStats | AskDecisions, asyncio.Future[Any]]] = deque()
+        self._speculation, self._fruitless = True, 0
+        self._watch: asyncio.Task[None] | None = None
+        self.restarts = 0
+        # Its result says why no core can be kept running.
+        self.lost: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+
+    async def launch(self) -> None:
+        await self._link.start(self._start)
+
+    async def supervise(self) -> Ready:
+        """Returns once the first core is ready, and watches over it from then on."""
+        ready, self._up = await self._link.ready, True
+        self._watch = asyncio.create_task(self._keep_running())
+        return ready
+
+    def stop(self) -> None:
+        if self._watch:
+            self._watch.cancel()
+        self._link.stop()
+
+    def submit(self, submit: Submit, listener: Callable[[Emitted | Failed], None]) -> int:
+        """Returns the key that it gives the request."""
+        key = next(self._keys)
+        order = _Order(replace(submit, key=key), listener)
+        if self._up and self._trial is None:
+            self._send(order)
+        elif len(self._held) < self._start.limits.max_queue + 1:
+            self._held[key] = order
+        else:
+            full = Failed(key, "queue_full", "the queue is full while the core recovers; try later")
+            asyncio.get_running_loop().call_soon(listener, full)
+        return key
+
+    def cancel(self, key: int) -> None:
+        """Its listener hears nothing more."""
+        self._held.pop(key, None)
+        if key in self._sent:
+            self._link.send(messages.Cancel(key))
+            self._end(key)
+
+    def set_speculation(self, enabled: bool) -> None:
+        self._speculation = enabled
+        if self._up:
+            self._link.send(messages.SetSpeculation(enabled))
+
+    def ask(self, question: AskStats | AskDecisions) -> "asyncio.Future[Any]":
+        self._asking.append((question, asyncio.get_running_loop().create_future()))
+        if self._up:
+            self._link.send(question)
+        return self._asking[-1][1]
+
+    def _send(self, order: _Order) -> None:
+        self._sent[order.submit.key] = order
+        resumed = replace(order.submit, output=order.output, rounds=order.rounds)
+        self._link.send(resumed if order.rounds else order.submit)
+
+    def _hear(self, event: News) -> None:
+        if not isinstance(event, Emitted | Failed):
+            if not (asker := self._asking.popleft()[1]).cancelled():
+                asker.set_result(event)
+        elif order := self._sent.get(event.key):
+            if isinstance(event, Failed) or event.status:
+                self._end(event.key)
+            else:
+                order.output += event.tokens
+                order.rounds += 1
+            self._fruitless = 0
+            order.listener(event)
+
+    def _end(self, key: int) -> None:
+        del self._sent[key]
+        if key == self._trial:
+            self._trial = None
+            self._release()
+
+    def _release(self) -> None:
+        """The next suspect, alone; or if none is left, all that were held."""
+        if self._up:
+            suspects = (key for key, order in self._held.items() if order.crashes >= _SUSPECT)
+            self._trial = next(suspects, None)
+            for key in list(self._held) if self._trial is None else [self._trial]:
+                self._send(self._held.pop(key))
+
+    async def _keep_running(self) -> None:
+        while True:
+            fate = await self._until_gone()
+            self._recall(fate)
+            if self._fruitless >= _FRUITLESS:
+                self.lost.set_result(f"{fate}, {_FRUITLESS} times in a row")
+                return
+            print(f"warning: {fate}; starting another", file=sys.stderr, flush=True)
+            try:
+                await self._replace()
+            except (UserError, OSError) as error:
+                self.lost.set_result(f"{fate}, and another would not start: {error}")
+                return
+
+    async def _until_gone(self) -> str:
+        """A core answers a question between any two steps, so a silent one is asked."""
+        link, asked = self._link, False
+        while True:
+            link.heard = False
+            if (await asyncio.wait([link.lost], timeout=self._hang_seconds / 2))[0]:
+                return link.describe_exit()
+            if asked and not link.heard:
+                link.stop()
+                return f"the core process was silent for {self._hang_seconds:g} s"
+            if asked := not link.heard:
+                self.ask(AskStats()).cancel()
+
+    def _recall(self, fate: str) -> None:
+        """Takes back all that the core had. A suspect that was alone with it is the culprit."""
+        self._up, self._fruitless = False, self._fruitless + 1
+        orders, culprit, self._sent, self._trial = self._sent, self._trial, {}, None
+        for order in orders.values():
+            order.crashes += 1
+        self._held = orders | self._held
+        if culprit is not None:
+            self._fruitless, reason = 0, f"{fate} while it ran this request alone"
+            self._held.pop(culprit).listener(Failed(culprit, "request_killed_core", reason))
+
+    async def _replace(self) -> None:
+        link = CoreLink(self._hear)
+        await link.start(self._start)
+        self._link = link
+        await link.ready
+        self._up, self.restarts = True, self.restarts + 1
+        link.send(messages.SetSpeculation(self._speculation))
+        for question, _ in self._asking:
+            link.send(question)
+        self._release()

@@ -1,0 +1,98 @@
+"""Streams outlive their core."""
+
+import asyncio
+import os
+import random
+import signal
+
+import pytest
+
+from engine.core.messages import AskStats, Start
+from engine.front import core_link
+from engine.front.generation import running
+from engine.front.protocol import outcome
+from engine.front.request import Request
+
+LONG = {"prompt": "ab", "max_tokens": 400, "ignore_eos": True}
+REQUESTS = [
+    Request(**LONG, logprobs=2),
+    Request(**LONG, seed=1, frequency_penalty=1.0, repetition_penalty=1.5, stop="never"),
+    Request(prompt="c", max_tokens=400, seed=2, regex="(é[a-f]{3};){99}"),
+    Request(prompt="xy" * 200, max_tokens=50, ignore_eos=True, prompt_logprobs=1),
+    *(Request(**LONG, seed=seed, top_k=20) for seed in range(3, 7)),
+]
+
+
+def served(bundle, scenario, hang_seconds=600):
+    async def run():
+        start = Start(str(bundle.path), "fixed:3", 1, None)
+        async with running(bundle, start, hang_seconds) as (generator, _), asyncio.timeout(300):
+            return await scenario(generator)
+
+    return asyncio.run(run())
+
+
+async def answers(generator, requests, each_delta=lambda: None):
+    """What each client would see: its deltas joined, and its last line or its error's code."""
+    texts = {}
+
+    def notify(generation, delta):
+        texts[generation] = texts.get(generation, "") + delta.text
+        each_delta()
+
+    started = [generator.start(generator.jobs.make_here(one), notify) for one in requests]
+    await generator.idle.wait()
+    varying = dict.fromkeys(("speculation", "timing"))
+    return [
+        one.error.code if one.error else (texts[one], outcome(one) | varying) for one in started
+    ]
+
+
+def pid_of(generator):
+    return generator.core._link._process.pid
+
+
+@pytest.fixture(scope="module")
+def undisturbed(bundle):
+    return served(bundle, lambda generator: answers(generator, REQUESTS))
+
+
+@pytest.mark.parametrize(
+    ("seed", "blow"), [(0, signal.SIGKILL), (1, signal.SIGKILL), (2, signal.SIGSTOP)]
+)
+def test_a_core_that_is_killed_or_hangs_under_load_loses_and_repeats_nothing(
+    seed, blow, bundle, undisturbed
+):
+    async def scenario(generator):
+        # So many deltas into the life of each of two cores. After two, every request is a suspect.
+        left = [*random.Random(seed).sample(range(1, 150), 2), -1]
+
+        def strike():
+            life = generator.core.restarts
+            left[life] -= 1
+            if left[life] == 0:
+                os.kill(pid_of(generator), blow)
+
+        found = await answers(generator, REQUESTS, strike)
+        return found, generator.core.restarts
+
+    assert served(bundle, scenario, 4 if blow == signal.SIGSTOP else 600) == (undisturbed, 2)
+
+
+def test_a_request_that_kills_the_core_fails_alone(bundle, undisturbed, monkeypatch):
+    send, poison = core_link.CoreLink.send, Request(prompt_ids=[99, 99], max_tokens=1)
+
+    def deadly(link, command):
+        if getattr(command, "prompt", None) == poison.prompt_ids:
+            link._process.kill()
+        send(link, command)
+
+    async def scenario(generator):
+        generator.core.set_speculation(False)
+        found = await answers(generator, [*REQUESTS[:2], poison, *REQUESTS[4:6]])
+        return found, generator.core.restarts, await generator.core.ask(AskStats())
+
+    monkeypatch.setattr(core_link.CoreLink, "send", deadly)
+    found, restarts, stats = served(bundle, scenario)
+    assert found == [*undisturbed[:2], "request_killed_core", *undisturbed[4:6]]
+    assert restarts == 3 and not stats.speculation
