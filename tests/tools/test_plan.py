@@ -158,6 +158,7 @@ def test_a_plan_that_cannot_be_made_says_why(flags, named, bundle, tmp_path):
         (TRACE.replace(",", "\t"), "utf-16"),
         ("Arrivals;;\n;;\n" + TRACE.replace(",", ";").replace(".", ",") + ";;\n", "utf-8"),
         (TRACE.replace("1200", '"1,200"').replace("44", "44.0").lower(), "utf-8"),
+        (TRACE.replace("1200", "1.2E+03").replace("-", "/"), "utf-8"),
         ("GeneratedTokens,x,TIMESTAMP,ContextTokens\n0,,9,800\n44,,5,1200\n400,,5.5,30", "utf-8"),
     ],
 )
@@ -166,7 +167,7 @@ def test_a_trace_reads_alike_however_it_was_saved(text, encoding, tmp_path):
     assert read_trace(tmp_path / "trace", 9) == [(0, 1200, 44), (0.5, 30, 400), (4, 800, 0)]
 
 
-@pytest.mark.parametrize("row", ["11/12/2023 18:15,1,1", "5,1", "5,-1,1", "5,1.5,1", "nan,1,1"])
+@pytest.mark.parametrize("row", ["11/12/2023 18:15,1,1", "5,1", "5,-1,1", "5,1.5,1", "nan,1,1", "#REF!,1,1"])
 def test_a_bad_row_of_a_trace_is_named_by_its_line(row, tmp_path):
     (tmp_path / "trace").write_text(TRACE + row)
     with pytest.raises(UserError, match="line 5"):

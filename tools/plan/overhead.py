@@ -4,7 +4,6 @@ python -m tools.plan.overhead
 """
 
 import gc
-import itertools
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -113,24 +112,18 @@ class _Subject:
 
 
 def measure(cases: list[Case], turns: int, rounds: int) -> list[Figure]:
-    """A policy's cases take turns, so that a change in the machine's speed falls on all alike."""
+    """All take turns, so that a change in the machine's speed falls on all alike."""
     random, length = np.random.default_rng(0), 6 * (turns * rounds + _WARM_ROUNDS + 256)
     scripts = {c: [_script(c.context, length, random) for _ in range(c.batch)] for c in cases}
-    figures = []
-    for policy in POLICIES:
-        subjects = {case: _Subject(policy, case, scripts[case]) for case in cases}
-        times: dict[Case, list[float]] = {case: [] for case in cases}
-        gc.collect()
-        for _, case in itertools.product(range(turns), cases):
-            times[case].append(subjects[case].time(rounds))
-        for case, found in times.items():
-            spread = np.percentile(found, [50, 0, 100]).round(1).tolist()
-            figures.append(Figure(policy, *case, *spread))
-    return figures
+    subjects = {(p, case): _Subject(p, case, scripts[case]) for p in POLICIES for case in cases}
+    gc.collect()
+    times = [[subject.time(rounds) for subject in subjects.values()] for _ in range(turns)]
+    spreads = np.percentile(times, [50, 0, 100], axis=0).round(1).T.tolist()
+    return [Figure(p, *case, *one) for (p, case), one in zip(subjects, spreads, strict=True)]
 
 
 @click.command(context_settings={"show_default": True})
-@click.option("--turns", type=click.IntRange(1, 100), default=7)
+@click.option("--turns", type=click.IntRange(1, 100), default=15)
 @click.option("--rounds", type=click.IntRange(1, 10_000), default=128, help="In each turn.")
 @click.option("--json", "json_path", type=click.Path(path_type=Path, dir_okay=False))
 def main(turns: int, rounds: int, json_path: Path | None) -> None:

@@ -31,7 +31,7 @@ def read_trace(path: Path, limit: int) -> list[Arrival]:
     try:
         for row in reader:
             cells = [cell.strip() for cell in row]
-            if reader.line_num <= skipped or not any(cells) or cells[0].startswith("#"):
+            if reader.line_num <= skipped or not any(cells) or cells[0].startswith("# "):
                 continue
             if len(found) == limit:
                 break
@@ -63,7 +63,7 @@ def _seconds(text: str) -> float:
     try:
         if re.fullmatch(r"\d+([.,]\d+)?", text) and math.isfinite(float(text.replace(",", "."))):
             return float(text.replace(",", "."))
-        moment = datetime.datetime.fromisoformat(text)
+        moment = datetime.datetime.fromisoformat(re.sub(r"^(\d{4})/(\d\d)/", r"\1-\2-", text))
     except ValueError:
         raise ValueError(
             f"{text[:40]!r} is not a time; write 2023-11-16 18:15:46.68, or a number of seconds"
@@ -72,7 +72,10 @@ def _seconds(text: str) -> float:
 
 
 def _count(text: str) -> int:
-    digits = re.sub(r"\D", "", text) if _GROUPED.fullmatch(text) else re.sub(r"[.,]00?$", "", text)
-    if not re.fullmatch(r"\d{1,10}", digits) or int(digits) > MOST_TOKENS:
-        raise ValueError(f"{text[:40]!r} is not a number of tokens")
-    return int(digits)
+    digits = re.sub(r"\D", "", text) if _GROUPED.fullmatch(text) else text.replace(",", ".")
+    # Three decimals could be a thousands' point, so they are not guessed at.
+    if re.fullmatch(r"\d{1,10}(\.00?|(\.\d+)?[eE]\+?0?\d)?", digits):
+        number = float(digits)
+        if number.is_integer() and number <= MOST_TOKENS:
+            return int(number)
+    raise ValueError(f"{text[:40]!r} is not a number of tokens; write one as 1200")
