@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import resource
 import signal
 import socket
@@ -54,7 +55,7 @@ async def serve(bundle: Bundle, start: Start, doors: Doors) -> None:
         _tell(
             f"ready on {where}: {bundle.spec.target.name}, {bundle.manifest.source.backend}, "
             f"policy {start.policy}, {ready.promise}, {ready.kv_tokens} KV tokens, "
-            f"gaps up to {ready.max_gap_ms:.0f} ms"
+            f"gaps up to {math.ceil(ready.max_gap_ms)} ms"
         )
         for listener, at in bound.values():
             _warn_if_exposed(listener, at, doors.keys)

@@ -21,7 +21,7 @@ from tests import simulated
 from tests.driving import drain, make_core
 from tools.bench.prompts import Prompt
 from tools.cli import engine
-from tools.plan import overhead, regret, workloads
+from tools.plan import fidelity, overhead, regret, workloads
 from tools.plan.recording import record
 from tools.plan.simulation import Server, Simulation
 from tools.plan.sweep import Work, sweep
@@ -187,6 +187,16 @@ def test_the_comparison_with_fixed_k_covers_every_workload():
     assert list(cells) == ["made up", "drifting mix", regret.USELESS, regret.RETURNING]
     assert cells[regret.USELESS]["fixed:3@model"] < cells[regret.USELESS]["off"]
     assert cells[regret.RETURNING]["fixed:3@model"] > cells[regret.RETURNING]["off"]
+
+
+def test_the_simulation_can_be_held_against_a_real_benchmark(bundle, tmp_path):
+    flags = [bundle.path, "--threads", 1, "--limit", 3]
+    arms = ["--policies", "off,fixed:2", "--concurrency", "1,2", "--max-tokens", 9]
+    run("bench", *flags, *arms, "--json", tmp_path / "report")
+    flags = [*map(str, flags), "--report", str(tmp_path / "report")]
+    assert "fixed:2, 2" in CliRunner().invoke(fidelity.main, flags).stdout
+    other = CliRunner().invoke(fidelity.main, [*flags, "--limit", "2"])
+    assert "other requests" in str(other.exception)
 
 
 def test_the_overhead_benchmark_runs_every_policy():

@@ -6,6 +6,7 @@ import click
 import numpy as np
 
 from engine.control.names import split_policies
+from graphs.bundle import Bundle
 from graphs.errors import UserError
 from graphs.storage import require_writable, write_record, write_whole
 from tools.flags import Positive, numbers
@@ -73,13 +74,14 @@ def plan(
     _check_flags(kind, rates, rate_scale, length_scale, concurrency)
     for path in filter(None, (json_path, svg_path)):
         require_writable(path)
-    rows = read_trace(trace, requests) if trace else []
+    context = Bundle(inputs.path).spec.max_context
+    rows = _scaled(read_trace(trace, requests), length_scale or 1, context) if trace else []
     names, random = split_policies(policies), np.random.default_rng(seed)
     with show_progress() as progress:
         server, scripts, machine = load_subject(inputs, names, progress)
         spec, loads = server.spec, rates
         if trace:
-            work, own_rate = _from_trace(rows, scripts, length_scale or 1, spec.max_context, random)
+            work, own_rate = _from_trace(rows, scripts, random)
             loads = [own_rate * scale for scale in rate_scale] if rate_scale else rates
         elif kind == "closed":
             work = Work(workloads.dealt(scripts, requests, random), None)
@@ -113,20 +115,24 @@ def _check_flags(
         raise UserError("each --concurrency must be from 1 to 4096")
 
 
-def _from_trace(
-    rows: list[Arrival],
-    scripts: list[Script],
-    scale: float,
-    context: int,
-    random: np.random.Generator,
-) -> tuple[Work, float]:
-    """Also returns the trace's own rate."""
-    lengths = [(max(1, round(p * scale)), max(1, round(a * scale))) for _, p, a in rows]
-    if (longest := max(prompt for prompt, _ in lengths)) >= context:
+def _scaled(rows: list[Arrival], scale: float, context: int) -> list[Arrival]:
+    """The end of the context cuts an answer short, as it would in a server."""
+    prompts = [max(1, round(row.prompt_tokens * scale)) for row in rows]
+    if max(prompts) >= context:
         raise UserError(
-            f"a prompt of the trace has {longest} tokens, and the context is {context}; "
+            f"a prompt of the trace has {max(prompts)} tokens, and the context is {context}; "
             "lower --length-scale, or build with a larger --max-context"
         )
-    sized = [workloads.resized(scripts, p, min(a, context - p), random) for p, a in lengths]
+    return [
+        Arrival(row.seconds, prompt, min(max(1, round(row.answer_tokens * scale)), context - prompt))
+        for row, prompt in zip(rows, prompts, strict=True)
+    ]
+
+
+def _from_trace(
+    rows: list[Arrival], scripts: list[Script], random: np.random.Generator
+) -> tuple[Work, float]:
+    """Also returns the trace's own rate."""
+    sized = [workloads.resized(scripts, prompt, answer, random) for _, prompt, answer in rows]
     rate = (len(rows) - 1) / rows[-1].seconds
     return Work(sized, rate * np.array([row.seconds for row in rows])), rate

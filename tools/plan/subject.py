@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import click
 
+from engine.control.costs import Costs
 from engine.control.names import read_policy
 from engine.core.messages import DraftPrefill, Limits
 from engine.front.prompts import Prompts
@@ -82,9 +83,12 @@ def load_subject(
         profile = _read_profile(inputs.profile, bundle)
     else:
         profile = prepared.prepare(bundle, inputs.threads, progress).profile
-    if inputs.kv_tokens:
-        pages = min(pages_for(inputs.kv_tokens), spec.slots * pages_for(spec.max_context))
-        pages = max(pages, pages_for(spec.max_context))
+    Costs(spec, profile.surface).gap_ms(inputs.max_gap_ms)
+    one = pages_for(spec.max_context)
+    if inputs.kv_tokens or inputs.profile:
+        # Another machine's memory is not known, so by default it holds all that the slots could.
+        asked = pages_for(inputs.kv_tokens) if inputs.kv_tokens else spec.slots * one
+        pages = max(one, min(asked, spec.slots * one))
     else:
         free = get_backend(bundle.manifest.source.backend).free_memory()
         pages = prepared.pool_pages(spec, free, None)
