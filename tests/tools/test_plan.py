@@ -167,7 +167,9 @@ def test_a_trace_reads_alike_however_it_was_saved(text, encoding, tmp_path):
     assert read_trace(tmp_path / "trace", 9) == [(0, 1200, 44), (0.5, 30, 400), (4, 800, 0)]
 
 
-@pytest.mark.parametrize("row", ["11/12/2023 18:15,1,1", "5,1", "5,-1,1", "5,1.5,1", "nan,1,1", "#REF!,1,1"])
+@pytest.mark.parametrize(
+    "row", ["11/12/2023 18:15,1,1", "5,1", "5,-1,1", "5,1.5,1", "nan,1,1", "#REF!,1,1"]
+)
 def test_a_bad_row_of_a_trace_is_named_by_its_line(row, tmp_path):
     (tmp_path / "trace").write_text(TRACE + row)
     with pytest.raises(UserError, match="line 5"):

@@ -124,7 +124,9 @@ def _scaled(rows: list[Arrival], scale: float, context: int) -> list[Arrival]:
             "lower --length-scale, or build with a larger --max-context"
         )
     return [
-        Arrival(row.seconds, prompt, min(max(1, round(row.answer_tokens * scale)), context - prompt))
+        Arrival(
+            row.seconds, prompt, min(max(1, round(row.answer_tokens * scale)), context - prompt)
+        )
         for row, prompt in zip(rows, prompts, strict=True)
     ]
 
