@@ -61,7 +61,7 @@ def read_record(path: Path, kind: type[Record], version: int, remedy: str) -> Re
         fields = read_json_object(path)
         if isinstance(found := fields.get("format_version"), int) and found > version:
             raise UserError(f"{path} has format version {found}, and this release reads {version}")
-        return msgspec.convert(fields, kind)
+        return msgspec.convert(fields, kind, str_keys=True)
     except msgspec.ValidationError as error:
         raise UserError(f"{path} is damaged: {error}; {remedy}") from error
     except UserError as error:
