@@ -70,6 +70,7 @@ def draw(plan: Plan) -> bytes:
     """SVG. A hollow point is saturated: its latency grows with the length of the run."""
     import matplotlib  # slow to import
     from matplotlib.figure import Figure
+    from matplotlib.ticker import LogLocator
 
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")
@@ -85,6 +86,7 @@ def draw(plan: Plan) -> bytes:
                 axes.set(title=f"{name} latency", xlabel=_load_name(plan), yscale="log")
                 axes.grid(True, which="both", alpha=0.25)
         means.set_ylabel("seconds")
+        means.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         means.yaxis.set_major_formatter("{x:g}")
         means.yaxis.set_minor_formatter("")
         means.legend(frameon=False)
