@@ -12,7 +12,7 @@ namespace {
 constexpr int TASK_QUERIES = 32, SPLIT_BLOCKS = SPLIT / PAGE;
 // Scores grow in at least two vectors a query, so wide vectors take two blocks at once.
 constexpr int SCORED = PARTS > 1 ? 1 : 2, TILE = SUMS / (SCORED * PARTS);
-constexpr int AHEAD = 2;  // how many blocks before their use keys and values are prefetched
+constexpr int AHEAD = 4;  // how many blocks before their use keys and values are prefetched
 static_assert(PAGE == PANEL);
 
 struct Query {

@@ -33,6 +33,14 @@ def test_figures_follow_from_the_clock(bundle):
     assert report.gb_per_s * 1e9 == pytest.approx(streamed_bytes("target", bundle.spec.target) + kv)
 
 
+def test_drafts_from_lookup_read_no_draft_model(bundle):
+    arm = Arm("lookup", 1, prepare(bundle, 1).load(None), Fixed(3, "lookup"))
+    block = arm.run([(Prompt("chat", [5] * 20), Sampling(max_tokens=9, logit_bias=((5, 99),)))])
+    assert arm.core.counters.accepted[0]
+    rounds, weights = len(block.traces[0].sizes) - 1, streamed_bytes("target", bundle.spec.target)
+    assert 0 < block.streamed_bytes - rounds * weights < rounds * 29 * 128  # KV alone
+
+
 def test_a_ratio_pairs_blocks_so_that_the_machines_swings_cancel():
     ratio = paired_ratio([(10, 1), (10, 5), (10, 2)], [(10, 2), (10, 10), (10, 4)])
     assert (ratio.value, ratio.low, ratio.high) == pytest.approx((2, 2, 2))

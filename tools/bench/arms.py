@@ -82,11 +82,13 @@ class Arm:
                 self.core.scheduler.submit(Submit(len(traces), prompt.tokens, sampling))
                 traces.append(Trace(prompt, clock()))
                 flying += 1
-            prefills, before = counters.prefills, clock()
+            prefills, drafts = counters.prefills, counters.rounds_by_proposer["model"]
+            before = clock()
             events = self.core.step()
             now = clock()
             if counters.prefills == prefills and events:
-                block.streamed_bytes += self._bytes_read(events, traces)
+                by_model = counters.rounds_by_proposer["model"] > drafts
+                block.streamed_bytes += self._bytes_read(events, traces, by_model)
                 block.streamed_seconds += now - before
             for event in events:
                 if event.status == Status.BROKEN:
@@ -102,11 +104,12 @@ class Arm:
         self.blocks.append(block)
         return block
 
-    def _bytes_read(self, events: list[Emitted], traces: list[Trace]) -> int:
+    def _bytes_read(self, events: list[Emitted], traces: list[Trace], by_model: bool) -> int:
         """The least that a round must read: each pass's weights once, and its requests' KV."""
         lengths = [len(traces[e.key].prompt.tokens) + len(traces[e.key].tokens) for e in events]
         total = self._weights["target"] + self._kv["target"] * sum(lengths)
-        if steps := max(event.drafted for event in events):
+        if by_model:
+            steps = max(event.drafted for event in events)
             drafted = sum(e.drafted * length for e, length in zip(events, lengths, strict=True))
             total += steps * self._weights["draft"] + drafted * self._kv["draft"]
         return total
