@@ -82,12 +82,12 @@ class Arm:
                 self.core.scheduler.submit(Submit(len(traces), prompt.tokens, sampling))
                 traces.append(Trace(prompt, clock()))
                 flying += 1
-            prefills, drafts = counters.prefills, counters.rounds_by_proposer["model"]
+            prefills, drafts = counters.prefills, counters.rounds_by_proposer.get("model", 0)
             before = clock()
             events = self.core.step()
             now = clock()
             if counters.prefills == prefills and events:
-                by_model = counters.rounds_by_proposer["model"] > drafts
+                by_model = counters.rounds_by_proposer.get("model", 0) > drafts
                 block.streamed_bytes += self._bytes_read(events, traces, by_model)
                 block.streamed_seconds += now - before
             for event in events:
