@@ -9,10 +9,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from xml.etree import ElementTree
 
 import pytest
+from click.testing import CliRunner
 
 from graphs.errors import UserError
 from graphs.sampling import Sampling
 from tests.driving import engine
+from tools.bench.chart import chart as chart_command
 from tools.bench.prompts import Prompt
 from tools.bench.report import figures_of
 from tools.bench.rival import KEY_VARIABLE, Rival, Server
@@ -139,3 +141,5 @@ def test_bench_races_a_server_and_its_page_keeps_names_as_text(bundle, server, t
     assert not re.search("<[biu]>|<script|https?:", page)
     chart = base64.b64decode(re.search('base64,([^"]*)', page)[1])
     assert name in ElementTree.fromstring(chart).itertext()
+    saved = CliRunner().invoke(chart_command, [str(tmp_path / "r.json")], catch_exceptions=False)
+    assert saved.stdout_bytes == chart

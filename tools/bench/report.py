@@ -51,7 +51,7 @@ class ArmReport(Figures):
     against: dict[str, Ratios]  # over each rival
     same_tokens: bool
     acceptance_by_depth: list[float | None]
-    rounds_by_k: dict[int, int]
+    rounds_by_k: dict[str, int]
     gb_per_s: float | None
     bandwidth_gb_per_s: float
     bandwidth_share: float | None
@@ -161,7 +161,7 @@ def summarise(
         against={rival.name: _ratios(arm, rival) for rival in rivals},
         same_tokens=[t.tokens for t in _traces(arm)] == [t.tokens for t in _traces(baseline)],
         acceptance_by_depth=[*map(_over, counters.accepted, counters.reached)],
-        rounds_by_k=dict(sorted(counters.rounds_by_k.items())),
+        rounds_by_k={str(k): rounds for k, rounds in sorted(counters.rounds_by_k.items())},
         gb_per_s=streamed,
         bandwidth_gb_per_s=bandwidth,
         bandwidth_share=streamed and streamed / bandwidth,
