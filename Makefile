@@ -73,7 +73,9 @@ gpu-wheels:
 
 # Runs from the bare checkout, on the host's own torch, Triton, cuda-python and CuPy.
 REPORT ?= selftest.json
-BARE = PYTHONPATH="$(CURDIR):$(CURDIR)/build/site$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON)
+# The wheels are for that host's Python, so one that has its own msgspec must not see them.
+SITE = $(shell $(PYTHON) -c 'import msgspec' 2>/dev/null || echo ":$(CURDIR)/build/site")
+BARE = PYTHONPATH="$(CURDIR)$(SITE)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON)
 gpu-check:
 	@for wheel in $(wildcard wheels/*.whl); do $(PYTHON) -m zipfile -e $$wheel build/site; done
 	@$(BARE) -c 'import msgspec' || { echo "error: install msgspec, or bring what 'make gpu-wheels' fetches"; exit 1; }
