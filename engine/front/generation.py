@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from engine.core.messages import Emitted, Failed, Ready, Start, Submit
 from engine.front.answer import Delta
+from engine.front.cores import Cores
 from engine.front.errors import RequestError
 from engine.front.jobs import Job, Jobs
 from engine.front.metrics import Metrics
@@ -30,7 +31,7 @@ class Generation:
         self.finished = False
         self.ttft_ms: float | None = None
         self._owner, self._notify, self._choice = owner, notify, choice
-        self._key, self._heard = -1, 0.0
+        self._route, self._key, self._heard = owner.core.route(), -1, 0.0
 
     @property
     def elapsed_ms(self) -> float:
@@ -77,9 +78,7 @@ class Generation:
             else:
                 listener(event)
 
-        self._key = self._owner.core.submit(
-            replace(submit, priority=self.request.priority or 0), hear
-        )
+        self._key = self._route.submit(replace(submit, priority=self.request.priority or 0), hear)
 
     def _on_scores(self, event: Emitted) -> None:
         self.answer.prompt_logprobs += event.logprobs or []
@@ -99,7 +98,8 @@ class Generation:
 
     def _end(self, delta: Delta) -> None:
         self.finished = True
-        self._owner.retire(self, self._key)
+        self._route.cancel(self._key)
+        self._owner.retire(self)
         self._notify(self, delta)
 
 
@@ -117,7 +117,7 @@ def _broken(event: Emitted, request: Request) -> RequestError:
 
 
 class Generator:
-    def __init__(self, bundle: Bundle, core: Supervisor) -> None:
+    def __init__(self, bundle: Bundle, core: Cores) -> None:
         self.core, self.jobs, self.metrics = core, Jobs(bundle), Metrics()
         self.refusal: RequestError | None = None  # of every new request, once the server is ending
         self.idle = asyncio.Event()
@@ -133,8 +133,7 @@ class Generator:
         generation.begin()
         return generation
 
-    def retire(self, generation: Generation, key: int) -> None:
-        self.core.cancel(key)
+    def retire(self, generation: Generation) -> None:
         self._flying.remove(generation)
         if not self._flying:
             self.idle.set()

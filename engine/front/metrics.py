@@ -11,7 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from engine.control.decisions import Decision
 from engine.core.messages import AskDecisions, AskStats, Emitted, Stats
 from engine.front.answer import Answer
-from engine.front.supervisor import Supervisor
+from engine.front.cores import Cores
 
 PREFIX = "draftgraph_"
 _SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 6)]
@@ -62,7 +62,7 @@ class Metrics:
     def failed(self, code: str) -> None:
         self._errors.labels(code).inc()
 
-    async def scrape(self, core: Supervisor) -> bytes:
+    async def scrape(self, core: Cores) -> bytes:
         stats, explained = await asyncio.gather(core.ask(AskStats()), core.ask(AskDecisions()))
         self._asked = [*self._drafting(len(stats.reached_by_depth)), *_of_core(stats)]
         self._asked.append(_counter("core_restarts", "After a crash or a hang", core.restarts))

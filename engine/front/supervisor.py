@@ -4,15 +4,15 @@ import asyncio
 import itertools
 import sys
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from msgspec.structs import replace
 
 from engine.core import messages
 from engine.core.messages import AskDecisions, AskStats, Emitted, Failed, Ready, Start, Submit
 from engine.front.core_link import CoreLink, News
+from engine.front.cores import Listener
 from graphs.errors import UserError
 
 HANG_SECONDS = 60.0
@@ -25,7 +25,7 @@ class _Order:
     """All that a new core needs to take a request up."""
 
     submit: Submit
-    listener: Callable[[Emitted | Failed], None]
+    listener: Listener
     output: list[int] = field(default_factory=list)
     rounds: int = 0
     crashes: int = 0
@@ -60,8 +60,10 @@ class Supervisor:
             self._watch.cancel()
         self._link.stop()
 
-    def submit(self, submit: Submit, listener: Callable[[Emitted | Failed], None]) -> int:
-        """Returns the key that it gives the request."""
+    def route(self) -> Self:
+        return self
+
+    def submit(self, submit: Submit, listener: Listener) -> int:
         key = next(self._keys)
         order = _Order(replace(submit, key=key), listener)
         if self._up and self._trial is None:
@@ -74,7 +76,6 @@ class Supervisor:
         return key
 
     def cancel(self, key: int) -> None:
-        """Its listener hears nothing more."""
         self._held.pop(key, None)
         if key in self._sent:
             self._link.send(messages.Cancel(key))

@@ -1,0 +1,33 @@
+"""What the front needs of whatever runs its requests: one core, several releases, or replicas."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from engine.core.messages import AskDecisions, AskStats, Emitted, Failed, Submit
+
+Listener = Callable[[Emitted | Failed], None]
+
+
+class Route(Protocol):
+    """Where one request runs, from its first token to its last."""
+
+    def submit(self, submit: Submit, listener: Listener) -> int:
+        """Returns the key that it gives the request. The listener is never called from here."""
+
+    def cancel(self, key: int) -> None:
+        """Its listener hears nothing more. An unknown key is ignored."""
+
+
+class Cores(Protocol):
+    lost: "asyncio.Future[str]"  # its result says why nothing can be served any more
+
+    @property
+    def restarts(self) -> int: ...
+
+    def route(self) -> Route:
+        """For a new request."""
+
+    def set_speculation(self, enabled: bool) -> None: ...
+
+    def ask(self, question: AskStats | AskDecisions) -> "asyncio.Future[Any]": ...

@@ -1,0 +1,1 @@
+"""Releases, and the moves between them while serving."""
