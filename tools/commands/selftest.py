@@ -15,9 +15,10 @@ from graphs.storage import require_writable, write_record
 from tools.flags import threads_flag
 from tools.selftest.goals import goals
 from tools.selftest.report import FORMAT_VERSION, Report
-from tools.selftest.steps import all_steps, worker_command
+from tools.selftest.steps import all_steps, is_brief, worker_command
 from tools.selftest.supervisor import run_steps
 
+_BRIEF_SECONDS, _LONG_SECONDS = 470, 1800
 _PACKAGES = (
     "draftgraph",
     "numpy",
@@ -35,13 +36,26 @@ _PACKAGES = (
 @click.option("--tiny", is_flag=True, help="Tiny models in place of real shapes, as with no GPU.")
 @click.option("--only", default="", metavar="TEXT", help="Run the steps whose names hold this.")
 @click.option("--skip", default="", metavar="TEXT", help="Leave out those whose names hold this.")
-@click.option("--seconds", type=click.FloatRange(min=1), default=460, help="For all the steps.")
+@click.option("--thorough", is_flag=True, help="Also the other formats, and compute-sanitizer.")
+@click.option(
+    "--seconds",
+    type=click.FloatRange(min=1),
+    help=f"For all the steps.  [default: {_BRIEF_SECONDS}; "
+    f"{_LONG_SECONDS} if thorough, or with TensorRT]",
+)
 @click.option(
     "--json", "path", type=click.Path(path_type=Path, dir_okay=False), default="selftest.json"
 )
 @threads_flag
 def selftest(
-    backend: str, tiny: bool, only: str, skip: str, seconds: float, path: Path, threads: int
+    backend: str,
+    tiny: bool,
+    only: str,
+    skip: str,
+    thorough: bool,
+    seconds: float | None,
+    path: Path,
+    threads: int,
 ) -> int:
     """Check and time a back end on this machine, with no checkpoint and no network."""
     started = time.monotonic()
@@ -57,6 +71,9 @@ def selftest(
     require_writable(path)
     names = [name for name in all_steps(tiny, tensorrt) if only in name and name.startswith(prefix)]
     names = [name for name in names if not (skip and skip in name)]
+    if not (thorough or tiny or only):
+        names = list(filter(is_brief, names))
+    seconds = seconds or (_LONG_SECONDS if thorough or tensorrt else _BRIEF_SECONDS)
     if not names:
         raise UserError(f"no step's name holds {only!r}")
 

@@ -116,6 +116,11 @@ def all_steps(tiny: bool, tensorrt: bool = False) -> dict[str, Step]:
     return steps
 
 
+def is_brief(name: str) -> bool:
+    """Whether a step is among those that together take under eight minutes."""
+    return name.startswith(("suite/", "tensorrt/")) or "/llama-" in name
+
+
 def _on_tensorrt(step: Step, harness: Harness) -> Figures | None:
     return step(Harness("tensorrt", harness.folder / "tensorrt", harness.threads))
 
