@@ -20,6 +20,7 @@ from graphs.weights import WeightSource, stored_weights, weight_bytes
 
 FORMAT_VERSION = 2  # 1 had no `head_format`
 MANIFEST = "manifest.json"
+RELEASE = "release.json"  # a bundle that has one is a release, and is never written to
 ENTRIES = {MANIFEST, "source", "derived", "measured"}
 _STORED_TYPES = {"BF16": ml_dtypes.bfloat16, "F16": "<f2", "F32": "<f4", "I8": "i1", "U8": "u1"}
 _REMEDY = "copy the bundle again, or run `engine build`"
@@ -78,6 +79,10 @@ class Bundle:
         self.manifest = read_record(path / MANIFEST, Manifest, FORMAT_VERSION, _REMEDY)
         self.spec, self.text = self.manifest.source.spec, self.manifest.source.text
         check_files(self.source_folder, self.manifest.source.files, _REMEDY, hashes=False)
+
+    @property
+    def is_release(self) -> bool:
+        return (self.path / RELEASE).exists()
 
     def verify(self) -> None:
         """Finds any changed byte of the source."""

@@ -86,7 +86,7 @@ def locate(bundle: Bundle, relative: Path) -> Path:
     if inside.exists() or cached.exists():
         return inside if inside.exists() else cached
     nearest = next(parent for parent in inside.parents if parent.exists())
-    return inside if os.access(nearest, os.W_OK) else cached
+    return inside if os.access(nearest, os.W_OK) and not bundle.is_release else cached
 
 
 def open_derived(folder: Path, *, hashes: bool = False) -> DerivedManifest:

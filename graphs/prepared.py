@@ -65,9 +65,10 @@ class Prepared(NamedTuple):
     profile: Profile
     priors: Sequence[Evidence] = ()
 
-    def load(self, kv_tokens: int | None) -> Runner:
+    def load(self, kv_tokens: int | None, spoken_for: int = 0) -> Runner:
+        """`spoken_for` is memory that looks free, and that another core may yet touch."""
         spec = self.recipe.spec
-        pages = pool_pages(spec, self.backend.free_memory(), kv_tokens)
+        pages = pool_pages(spec, self.backend.free_memory() - spoken_for, kv_tokens)
         device = self.backend.load(self.recipe, pages, self.profile.threads, self.check.tuning)
         return Runner(spec, device, pages)
 
@@ -103,7 +104,7 @@ def open_rig(
         yield Rig(Runner(recipe.spec, device, pages))
 
 
-def _record_paths(bundle: Bundle, origin: Origin, threads: int) -> tuple[str, Path, Path]:
+def record_paths(bundle: Bundle, origin: Origin, threads: int) -> tuple[str, Path, Path]:
     """This machine's name, and where its check and its profile are kept."""
     machine = get_backend(origin.backend).machine()
     assert machine is not None  # or there would have been no origin for this machine
@@ -115,7 +116,7 @@ def _record_paths(bundle: Bundle, origin: Origin, threads: int) -> tuple[str, Pa
 
 def is_prepared(bundle: Bundle, threads: int) -> bool:
     origin = origin_here(bundle)
-    machine, check, profile = _record_paths(bundle, origin, threads)
+    machine, check, profile = record_paths(bundle, origin, threads)
     made = locate(bundle, Path("derived", origin.key)).exists() and check.exists()
     return (
         made
@@ -131,9 +132,11 @@ def prepare(
     afresh: profiler.Effort | None = None,
 ) -> Prepared:
     """With `afresh`, a new profile replaces any that there is."""
+    if afresh and bundle.is_release:
+        raise UserError(f"{bundle.path} is a release, whose profile is fixed; profile its bundle")
     origin = origin_here(bundle)
     backend, recipe = get_backend(origin.backend), ensure_derived(bundle, origin, progress)
-    machine, check_path, profile_path = _record_paths(bundle, origin, threads)
+    machine, check_path, profile_path = record_paths(bundle, origin, threads)
 
     if not check_path.exists():
         tuning, equality, error = check_backend(backend, recipe, threads, progress)

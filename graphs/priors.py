@@ -10,7 +10,7 @@ from graphs.derived import locate
 from graphs.storage import read_record, write_record
 
 FORMAT_VERSION = 1
-_FILE = Path("measured", "priors.json")  # acceptance follows from the source, on any machine
+FILE = Path("measured", "priors.json")  # acceptance follows from the source, on any machine
 
 
 class Evidence(msgspec.Struct, frozen=True):
@@ -30,11 +30,11 @@ class Priors(msgspec.Struct, frozen=True):
 
 def read_priors(bundle: Bundle) -> list[Evidence]:
     """Empty if this bundle has not been calibrated."""
-    if not (path := locate(bundle, _FILE)).exists():
+    if not (path := locate(bundle, FILE)).exists():
         return []
     found = read_record(path, Priors, FORMAT_VERSION, "delete it, and run `engine profile`")
     return found.evidence if found.bundle == bundle.manifest.id else []
 
 
 def write_priors(bundle: Bundle, evidence: Sequence[Evidence]) -> None:
-    write_record(locate(bundle, _FILE), Priors(FORMAT_VERSION, bundle.manifest.id, list(evidence)))
+    write_record(locate(bundle, FILE), Priors(FORMAT_VERSION, bundle.manifest.id, list(evidence)))

@@ -44,10 +44,16 @@ class Runner:
     def __init__(self, spec: Spec, device: Device, pages: int) -> None:
         self.spec, self.device, self.pages = spec, device, pages
         self._table_width = pages_for(spec.max_context)
+        self._table = np.zeros((spec.slots, self._table_width), np.int32)  # as it was written
 
     def map_pages(self, slot: int, first: int, pages: np.ndarray) -> None:
         """Makes `pages` the slot's pages from its `first`."""
         self.device.write("page_table", pages, slot * self._table_width + first)
+        self._table[slot, first : first + len(pages)] = pages
+
+    def wrong_pages(self) -> int:
+        """How many entries of the device's page table are not what `map_pages` wrote."""
+        return int(np.count_nonzero(self.device.read("page_table", self.spec.slots) != self._table))
 
     def load(self, slot: int, sampling: Sampling, cursor: Cursor) -> None:
         """Overwrites all that the device knows of a slot, except its pages."""

@@ -35,6 +35,9 @@ class Policy:
         """Rounds that were launched before this teach nothing."""
         self.epoch += 1
 
+    def quiesce(self) -> None:
+        """Takes no more proposals from outside, until the next epoch."""
+
     def _learn(self, seen: Observation) -> None:
         if self.costs:
             self.costs.observe(seen)

@@ -8,7 +8,7 @@ import ctypes
 import importlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import NamedTuple, Protocol, cast
+from typing import NamedTuple, Protocol, TypeVar, cast
 
 import numpy as np
 
@@ -27,6 +27,7 @@ Progress = Callable[[str, int, int], None]
 # What a back end found fastest on a machine: a choice for each of its sites. A site that is left
 # out gets the default, and the defaults give equal bits on any hardware.
 Tuning = Mapping[str, str]
+_Item = TypeVar("_Item")
 
 
 def no_progress(stage: str, done: int, total: int) -> None:
@@ -62,6 +63,9 @@ class Device(Protocol):
     def bandwidth(self) -> float:
         """Measures how many bytes a second the device's memory delivers."""
 
+    def unload_draft(self) -> None:
+        """Frees the draft's weights and buffers. No program that needs them may run again."""
+
     def close(self) -> None: ...
 
 
@@ -90,6 +94,15 @@ class Backend(Protocol):
         """Times, on this machine, the alternatives that `derive` prepared."""
 
     def load(self, recipe: Recipe, pages: int, threads: int, tuning: Tuning) -> Device: ...
+
+
+def is_drafts(name: str) -> bool:
+    """Whether a weight, a buffer or a program is the draft model's."""
+    return name.startswith(("draft.", "draft-", "prefill-draft-"))
+
+
+def without_drafts(named: Mapping[str, _Item]) -> dict[str, _Item]:
+    return {name: item for name, item in named.items() if not is_drafts(name)}
 
 
 def no_tuning(recipe: Recipe, progress: Progress) -> Tuning:

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from graphs import host
-from graphs.backends import Progress, Recipe, Tuning, no_tuning
+from graphs.backends import Progress, Recipe, Tuning, is_drafts, no_tuning, without_drafts
 from graphs.backends.cpu_packing import pack, packed_bytes
 from graphs.backends.host_memory import HostBuffers, allocate
 from graphs.buffers import declare
@@ -71,19 +71,20 @@ def load(recipe: Recipe, pages: int, threads: int, tuning: Tuning) -> "CpuDevice
     return CpuDevice(recipe, pages, threads)
 
 
-def _read_into(memory: np.ndarray, path: Path, threads: int) -> None:
+def _read(path: Path, first: int, end: int, threads: int) -> np.ndarray:
     """Reads rather than maps: a mapped file gets small pages, and the stream pays for each."""
-    step = 32 << 20
+    memory, step = allocate(end - first), 32 << 20
 
     def read(start: int) -> None:
         with path.open("rb") as file:
-            file.seek(start)
+            file.seek(first + start)
             part = memory[start : start + step]
             if file.readinto(part.data) != len(part):
                 raise UserError(f"{path} is truncated; delete its folder to have it made again")
 
     with ThreadPoolExecutor(threads) as pool:
         list(pool.map(read, range(0, len(memory), step)))
+    return memory
 
 
 class CpuDevice(HostBuffers):
@@ -91,15 +92,18 @@ class CpuDevice(HostBuffers):
         super().__init__(declare(recipe.spec, pages))
         weights = all_weights(recipe.spec)
         offsets, size = _offsets(weights)
-        self._packed = allocate(size)
-        _read_into(self._packed, recipe.folder / _PACKED, threads)
+        # The draft's come last in the file. They get memory of their own, so that it can be freed.
+        split = min((at for name, at in offsets.items() if is_drafts(name)), default=size)
+        self._packed = _read(recipe.folder / _PACKED, 0, split, threads)
+        self._packed_draft = _read(recipe.folder / _PACKED, split, size, threads)
 
         self._tensors = {
             name: _native.Tensor(array.ctypes.data, array.shape)
             for name, array in self.arrays.items()
         }
         for name, weight in weights.items():
-            address = self._packed.ctypes.data + offsets[name]
+            memory, first = (self._packed_draft, split) if is_drafts(name) else (self._packed, 0)
+            address = memory.ctypes.data + offsets[name] - first
             self._tensors[name] = _native.Tensor(address, weight.shape, weight.format)
         self._tapes = {
             name: self._record(program, _native.Tape(recipe.target, threads))
@@ -133,7 +137,12 @@ class CpuDevice(HostBuffers):
 
         return len(memory) / min(seconds(*pattern) for pattern in _READ_PATTERNS)
 
+    def unload_draft(self) -> None:
+        self._tapes, self._tensors = without_drafts(self._tapes), without_drafts(self._tensors)
+        self._packed_draft = allocate(0)
+        super().unload_draft()
+
     def close(self) -> None:
         # Tapes hold bare addresses, so they must not outlive the memory.
         self._tapes, self._tensors, self.arrays = {}, {}, {}
-        del self._workers, self._packed
+        del self._workers, self._packed, self._packed_draft

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from graphs.backends import without_drafts
 from graphs.buffers import Buffer
 from graphs.errors import UserError
 
@@ -43,3 +44,6 @@ class HostBuffers:
     def fetch(self, buffer: str, rows: int) -> Callable[[], np.ndarray]:
         found = self.read(buffer, rows)
         return lambda: found
+
+    def unload_draft(self) -> None:
+        self.arrays = without_drafts(self.arrays)

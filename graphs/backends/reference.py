@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from graphs import host
-from graphs.backends import Progress, Recipe, Tuning, no_tuning
+from graphs.backends import Progress, Recipe, Tuning, no_tuning, without_drafts
 from graphs.backends.host_memory import HostBuffers
 from graphs.buffers import declare
 from graphs.ops import Op, op_name
@@ -64,6 +64,10 @@ class ReferenceDevice(HostBuffers):
         start = time.perf_counter()
         memory.sum()
         return memory.nbytes / (time.perf_counter() - start)
+
+    def unload_draft(self) -> None:
+        super().unload_draft()
+        self._kept = self._kept and without_drafts(self._kept)
 
     def close(self) -> None:
         self.arrays, self._kept = {}, None

@@ -346,6 +346,7 @@ def a_broken_or_finished_request_is_padding_and_a_broken_draft_is_harmless(
         _write_nan(rig, "draft.pool", rig.pages[1])
         first = rig.round(DEEP_BATCH, [Lane(slot) for slot in range(3)])
         second = rig.round(DEEP_BATCH, [Lane(slot) for slot in range(3)])
+        assert rig.runner.device.read("draft.draws", 20)["broken"].any()  # a server looks here
     assert_equal(first["status"][:3], [Status.BROKEN, Status.RUNNING, Status.LENGTH])
     assert_equal([emitted(result) for result in first[:3]], [[], [3], [3]])
     assert_equal((second["slot"], emitted(second[1])), ([-1, 1, -1, -1], [4]))
@@ -360,3 +361,14 @@ def a_second_replay_can_be_queued_before_the_first_is_read(harness: Harness) -> 
             plan["slot"], plan["depth"] = 0, depth
             launched.append(rig.runner.launch(DEEP, plan))
         assert_equal([emitted(one.results()[0]) for one in launched], [[9, 10], [11, 12, 13, 14]])
+
+
+@check
+def a_request_goes_on_once_the_draft_is_unloaded(harness: Harness) -> None:
+    with harness.rig(COUNTING) as rig:
+        rig.load(0, _ending_in(8, 3))
+        drafted = emitted(rig.round(DEEP, [Lane(0)])[0])
+        assert not rig.runner.wrong_pages()
+        rig.runner.device.unload_draft()
+        plain = emitted(rig.round(Bucket(1, 0, False), [Lane(0)])[0])
+    assert_equal([drafted, plain], [[9, 10, 11, 12, 13], [14]])

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 from cuda.bindings import driver as cu
 
-from graphs.backends import Recipe, Tuning
+from graphs.backends import Recipe, Tuning, is_drafts
 from graphs.backends.cuda.cublas import Cublas
 from graphs.backends.cuda.driver import CudaError, call, use_gpu
 from graphs.backends.cuda.launcher import Launcher
@@ -90,6 +90,13 @@ class CudaDevice:
             self._graphs[name] = self._capture(steps)
             call("cuGraphUpload", self._graphs[name], self._stream)  # or the first replay would
         self._transfers.wait()
+
+    def unload_draft(self) -> None:
+        self._transfers.wait()
+        for name in list(filter(is_drafts, self._graphs)):
+            call("cuGraphExecDestroy", self._graphs.pop(name))
+        names = list(filter(is_drafts, self._addresses))
+        self._memory.release({self._addresses.pop(name) for name in names})
 
     def close(self) -> None:
         # After a kernel's fault every call fails, and that first error is the one worth seeing.

@@ -37,5 +37,8 @@ class Memory:
         self._held.append(self._cuda.alloc_pinned_memory(size))
         return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(self._held[-1].ptr))
 
+    def release(self, addresses: set[int]) -> None:
+        self._held = [one for one in self._held if int(one.ptr) not in addresses]
+
     def free(self) -> None:
         self._held.clear()
