@@ -4,7 +4,6 @@ from collections import defaultdict
 from importlib import metadata
 from pathlib import Path
 
-import ml_dtypes
 import msgspec
 import numpy as np
 import safetensors.numpy
@@ -12,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 
 from graphs.backends import Progress
 from graphs.errors import UserError
-from graphs.quantize import Stored
+from graphs.quantize import Stored, float_type
 from graphs.spec import Spec
 from graphs.storage import FileEntry, check_files, digest, list_files, read_record, write_record
 from graphs.text_settings import TOKENIZER, TextSettings
@@ -22,7 +21,7 @@ FORMAT_VERSION = 2  # 1 had no `head_format`
 MANIFEST = "manifest.json"
 RELEASE = "release.json"  # a bundle that has one is a release, and is never written to
 ENTRIES = {MANIFEST, "source", "derived", "measured"}
-_STORED_TYPES = {"BF16": ml_dtypes.bfloat16, "F16": "<f2", "F32": "<f4", "I8": "i1", "U8": "u1"}
+_STORED_TYPES = {"F16": "<f2", "F32": "<f4", "I8": "i1", "U8": "u1"}
 _REMEDY = "copy the bundle again, or run `engine build`"
 
 
@@ -107,7 +106,7 @@ def _map_tensors(path: Path) -> dict[str, np.ndarray]:
     body = 8 + int(contents[:8].view("<u8")[0])
     return {
         name: contents[body:][slice(*entry["data_offsets"])]
-        .view(_STORED_TYPES[entry["dtype"]])
+        .view(float_type("bf16") if entry["dtype"] == "BF16" else _STORED_TYPES[entry["dtype"]])
         .reshape(entry["shape"])
         for name, entry in msgspec.json.decode(contents[8:body].tobytes()).items()
     }

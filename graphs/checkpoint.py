@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from graphs.architecture import Architecture, parse_architecture
 from graphs.errors import UserError
 from graphs.hub import find_checkpoint, weight_files
-from graphs.quantize import Stored, quantize
+from graphs.quantize import Stored, float_type, quantize
 from graphs.spec import Format, Model
 from graphs.textfiles import read_json_object
 from graphs.weights import Weight, stored_weights
@@ -73,6 +73,7 @@ class Checkpoint:
 
     def _read(self, name: str) -> np.ndarray:
         tensor = self._tensors[name]
+        float_type("bf16")  # the library asks NumPy for it by name
         with safe_open(tensor.file, "np") as opened:
             return np.asarray(opened.get_tensor(tensor.key))
 

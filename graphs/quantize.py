@@ -2,16 +2,10 @@
 
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from graphs.spec import Format
 
-FLOAT_TYPES: dict[str, np.dtype] = {
-    "bf16": np.dtype(ml_dtypes.bfloat16),
-    "fp16": np.dtype(np.float16),
-    "fp32": np.dtype(np.float32),
-}
 GROUPS = {"int8": 64, "int4": 32}  # inputs that share a scale
 _BITS = {"bf16": 16, "fp16": 16, "fp32": 32, "int8": 8, "int4": 4}
 _BLOCK = 1 << 19  # weights quantised at once: the temporaries then stay in cache
@@ -24,6 +18,14 @@ class Stored(NamedTuple):
     scales: np.ndarray | None = None  # fp16 [outputs, groups]
 
 
+def float_type(format: str) -> np.dtype:
+    if format != "bf16":
+        return np.dtype({"fp16": np.float16, "fp32": np.float32}[format])
+    import ml_dtypes  # it takes over a second, and a server on a CPU never needs it
+
+    return np.dtype(ml_dtypes.bfloat16)
+
+
 def stored_bytes(shape: tuple[int, ...], format: Format) -> int:
     outputs, inputs = int(np.prod(shape[:-1])), shape[-1]
     if format not in GROUPS:
@@ -33,8 +35,8 @@ def stored_bytes(shape: tuple[int, ...], format: Format) -> int:
 
 
 def quantize(matrix: np.ndarray, format: Format) -> Stored:
-    if format in FLOAT_TYPES:
-        return Stored(np.ascontiguousarray(matrix, FLOAT_TYPES[format]))
+    if format not in GROUPS:
+        return Stored(np.ascontiguousarray(matrix, float_type(format)))
     step = max(1, _BLOCK // matrix.shape[1])
     convert = _to_int8 if format == "int8" else _to_int4
     blocks = [

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from graphs.architecture import parse_architecture
 from graphs.builder import Build
 from graphs.options import BuildOptions
-from graphs.quantize import FLOAT_TYPES
+from graphs.quantize import float_type
 from graphs.spec import Model
 from graphs.weights import stored_weights
 
@@ -75,7 +75,7 @@ def write_checkpoint(folder, seed=0, tokenizer=None, edit=None, **settings):
 
 
 def to_bf16(tensors):
-    tensors.update({name: tensor.astype(FLOAT_TYPES["bf16"]) for name, tensor in tensors.items()})
+    tensors.update({name: tensor.astype(float_type("bf16")) for name, tensor in tensors.items()})
 
 
 def write_reciter(folder, text, words=(), template=TEMPLATE):

@@ -8,7 +8,7 @@ from onnx.reference.op_run import OpRun
 from graphs.backends import reference
 from graphs.backends.tensorrt.export import DOMAIN, FIRST, export
 from graphs.ops import Op
-from graphs.quantize import FLOAT_TYPES
+from graphs.quantize import float_type
 from plugins.tensorrt.call import PLUGINS, Call
 
 
@@ -47,11 +47,11 @@ class OnnxDevice(reference.ReferenceDevice):
             for one in call.writes:
                 self.arrays[one.buffer][:] = np.nan
             for one, values in zip(call.reads, inputs, strict=True):
-                assert (values.shape, values.dtype) == (one.shape, FLOAT_TYPES[one.type])
+                assert (values.shape, values.dtype) == (one.shape, float_type(one.type))
                 self.write(one.buffer, values)
             self._bind(msgspec.json.decode(op, type=Op))()
             written = [
-                self.read(one.buffer, one.shape[0]).astype(FLOAT_TYPES[one.type])
+                self.read(one.buffer, one.shape[0]).astype(float_type(one.type))
                 for one in call.writes
             ]
             for one in (*call.reads, *call.writes):

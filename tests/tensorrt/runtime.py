@@ -17,7 +17,7 @@ import tensorrt_rtx as trt
 from onnx.reference import ReferenceEvaluator
 
 from graphs.backends.tensorrt.export import DOMAIN
-from graphs.quantize import FLOAT_TYPES
+from graphs.quantize import float_type
 from plugins.tensorrt.call import FIELD, NAMESPACE
 from tests.standin import driver, memory
 from tests.tensorrt.bindings import check_call, having, real_class
@@ -82,7 +82,7 @@ class ICudaEngine(Checked):
                 for name, one in zip(
                     tensors, [*plugin.call.reads, *plugin.call.writes], strict=True
                 ):
-                    self._inner[name] = (one.shape, FLOAT_TYPES[one.type])
+                    self._inner[name] = (one.shape, float_type(one.type))
         self._offsets, self.device_memory_size_v2 = {}, 0
         for name in self._inner.keys() - self._io.keys():
             shape, dtype = self._inner[name]
