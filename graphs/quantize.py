@@ -20,7 +20,7 @@ class Stored(NamedTuple):
 
 def float_type(format: str) -> np.dtype:
     if format != "bf16":
-        return np.dtype({"fp16": np.float16, "fp32": np.float32}[format])
+        return {"fp16": np.dtype("<f2"), "fp32": np.dtype("<f4")}[format]
     import ml_dtypes  # it takes over a second, and a server on a CPU never needs it
 
     return np.dtype(ml_dtypes.bfloat16)
