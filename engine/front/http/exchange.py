@@ -1,20 +1,22 @@
 """Runs one HTTP request's generations, and sends their answers, whole or as server-sent events."""
 
 import asyncio
+from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import msgspec
 from aiohttp import web
 
 from engine.front.answer import Delta
-from engine.front.errors import RequestError
+from engine.front.errors import RequestError, invalid
 from engine.front.generation import Generation, Generator
 from engine.front.http.bodies import Order
 from engine.front.http.failures import error_body
 from engine.front.http.shapes import Shapes, usage
 
 READER_SECONDS = 60  # that a client may leave a full buffer unread
+JSON = {"Content-Type": "application/json"}
 _SMALL_BYTES = 16 << 10
 _HEADERS = {
     "Content-Type": "text/event-stream",
@@ -24,8 +26,30 @@ _HEADERS = {
 _encode = msgspec.json.Encoder().encode
 
 
-def json_response(value: Any, status: int = 200) -> web.Response:
-    return web.Response(body=_encode(value), status=status, content_type="application/json")
+class Call(Protocol):
+    """A request, whichever server carries it. Its task is cancelled if the client goes."""
+
+    method: str
+    path: str
+    headers: Mapping[str, str]  # found in any case
+
+    async def read(self) -> bytes:
+        """The next part of the body; empty at its end."""
+
+    async def begin(self, headers: Mapping[str, str]) -> None:
+        """Starts a reply with the status 200, in place of returning a `Reply`."""
+
+    async def write(self, data: bytes) -> None: ...
+
+
+class Reply(NamedTuple):
+    body: bytes
+    headers: Mapping[str, str]
+    status: int = 200
+
+
+def json_reply(value: Any, status: int = 200) -> Reply:
+    return Reply(_encode(value), JSON, status)
 
 
 class Exchange:
@@ -40,7 +64,7 @@ class Exchange:
         self._loop = asyncio.get_running_loop()
         self._running = 0
 
-    async def run(self, http: web.Request, size: int) -> web.StreamResponse:
+    async def run(self, http: Call, size: int) -> None:
         generator, generations = self._generator, self._generations
         jobs = [await generator.jobs.make(request, size) for request in self._order.requests]
         try:
@@ -49,7 +73,7 @@ class Exchange:
                     notify = partial(self._hear, len(generations))
                     generations.append(generator.start(job, notify, choice))
             self._running = len(generations)
-            return await (self._stream(http) if self._streams else self._whole(http))
+            await (self._stream(http) if self._streams else self._whole(http))
         finally:
             for generation in generations:
                 generation.cancel()
@@ -75,33 +99,29 @@ class Exchange:
     def _usage(self) -> dict[str, Any]:
         return usage(self._generations, self._order.options.n)
 
-    async def _whole(self, http: web.Request) -> web.StreamResponse:
+    async def _whole(self, http: Call) -> None:
         while self._running:
             await self._next()
         choices = [self._shapes.whole(*numbered) for numbered in enumerate(self._generations)]
         data = _encode(self._shapes.head | {"choices": choices, "usage": self._usage()})
-        response = web.StreamResponse(headers={"Content-Type": "application/json"})
-        response.content_length = len(data)
-        await response.prepare(http)
-        await _write(http, response, data)
-        return response
+        await http.begin(JSON | {"Content-Length": str(len(data))})
+        await http.write(data)
 
-    async def _stream(self, http: web.Request) -> web.StreamResponse:
+    async def _stream(self, http: Call) -> None:
         # The status waits for the first token, so that a full queue or a bad grammar has its own.
         data = b"".join(map(self._choice_event, self._shapes.openings(self._running)))
         data += self._events(await self._next())
-        response, options = web.StreamResponse(headers=_HEADERS), self._order.options.stream_options
-        await response.prepare(http)
+        options = self._order.options.stream_options
+        await http.begin(_HEADERS)
         try:
             while self._running:
-                await _write(http, response, data)
+                await http.write(data)
                 data = self._events(await self._next())
             if options.include_usage:
                 data += _event(self._shapes.head | {"choices": [], "usage": self._usage()})
         except RequestError as error:
             data = _event(error_body(error))
-        await _write(http, response, data + b"data: [DONE]\n\n")
-        return response
+        await http.write(data + b"data: [DONE]\n\n")
 
     def _events(self, taken: list[tuple[int, Delta, bool]]) -> bytes:
         events = []
@@ -123,13 +143,33 @@ def _event(value: Any) -> bytes:
     return b"data: %b\n\n" % _encode(value)
 
 
-async def _write(http: web.Request, response: web.StreamResponse, data: bytes) -> None:
-    transport = http.transport
-    if transport is None or len(data) + transport.get_write_buffer_size() < _SMALL_BYTES:
-        await response.write(data)  # it cannot wait, so it is spared the cost of a timer
-        return
-    timer = asyncio.get_running_loop().call_later(READER_SECONDS, transport.abort)
-    try:
-        await response.write(data)
-    finally:
-        timer.cancel()
+class AiohttpCall:
+    def __init__(self, http: web.Request) -> None:
+        self._http, self.method, self.path = http, http.method, http.path
+        self.headers: Mapping[str, str] = http.headers
+        self.response = web.StreamResponse()
+        self._holds_body = http.headers.get("Expect", "").lower() == "100-continue"
+
+    async def read(self) -> bytes:
+        if self._holds_body and self._http.transport:
+            self._holds_body = False
+            self._http.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        try:
+            return await self._http.content.readany()
+        except web.RequestPayloadError as error:
+            raise invalid(f"the body cannot be read: {error}") from error
+
+    async def begin(self, headers: Mapping[str, str]) -> None:
+        self.response.headers.update(headers)
+        await self.response.prepare(self._http)
+
+    async def write(self, data: bytes) -> None:
+        transport = self._http.transport
+        if transport is None or len(data) + transport.get_write_buffer_size() < _SMALL_BYTES:
+            await self.response.write(data)  # it cannot wait, so it is spared the cost of a timer
+            return
+        timer = asyncio.get_running_loop().call_later(READER_SECONDS, transport.abort)
+        try:
+            await self.response.write(data)
+        finally:
+            timer.cancel()

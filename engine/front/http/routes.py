@@ -14,14 +14,14 @@ from engine.front.access import API_KEY, Keys, is_loopback
 from engine.front.errors import RequestError, invalid
 from engine.front.generation import Generator
 from engine.front.http import bodies
-from engine.front.http.exchange import Exchange, json_response
+from engine.front.http.exchange import JSON, AiohttpCall, Call, Exchange, Reply, json_reply
 from engine.front.http.failures import error_body, status_of
 from engine.front.http.shapes import ChatShapes, CompletionShapes
 from engine.front.protocol import MAX_LINE
 from engine.front.request import Count, Request, check_tokens
 
 BODY_SECONDS = 60
-Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+Handler = Callable[[Call], Awaitable[Reply | None]]
 
 
 class _Tokenizing(msgspec.Struct):
@@ -47,17 +47,24 @@ class Routes:
         }
 
     async def handle(self, http: web.Request) -> web.StreamResponse:
+        call = AiohttpCall(http)
+        if reply := await self.answer(call):
+            return web.Response(body=reply.body, status=reply.status, headers=reply.headers)
+        return call.response
+
+    async def answer(self, http: Call) -> Reply | None:
+        """None if the reply was written to `http`."""
         try:
             return await self._route(http)(http)
         except RequestError as error:
             if not error.counted:
                 self._generator.metrics.failed(error.code)
-            response = json_response(error_body(error), status_of(error))
+            reply = json_reply(error_body(error), status_of(error))
             if error.code == "unauthorized":
-                response.headers["WWW-Authenticate"] = "Bearer"
-            return response
+                return reply._replace(headers=JSON | {"WWW-Authenticate": "Bearer"})
+            return reply
 
-    def _route(self, http: web.Request) -> Handler:
+    def _route(self, http: Call) -> Handler:
         path = http.path.rstrip("/")
         if path != "/health":
             self._admit(http)
@@ -68,7 +75,7 @@ class Routes:
             raise RequestError("method_not_allowed", f"this route takes {found[0]}")
         return found[1]
 
-    def _admit(self, http: web.Request) -> None:
+    def _admit(self, http: Call) -> None:
         if self._keys.api:
             scheme, _, key = http.headers.get("Authorization", "").partition(" ")
             if scheme.lower() != "bearer" or not self._keys.of_holder(key.strip()):
@@ -77,18 +84,16 @@ class Routes:
             # With no key, any page that the user visits could make the browser use the model.
             raise RequestError("forbidden", f"web pages are served only once {API_KEY} is set")
 
-    async def _chat(self, http: web.Request) -> web.StreamResponse:
+    async def _chat(self, http: Call) -> None:
         body = await _read(http)
         order = bodies.chat_order(bodies.read_object(body))
-        return await Exchange(self._generator, order, ChatShapes(self._jobs, order)).run(
-            http, len(body)
-        )
+        await Exchange(self._generator, order, ChatShapes(self._jobs, order)).run(http, len(body))
 
-    async def _complete(self, http: web.Request) -> web.StreamResponse:
+    async def _complete(self, http: Call) -> None:
         body = await _read(http)
         order = bodies.completion_order(bodies.read_object(body))
         shapes = CompletionShapes(self._jobs, order)
-        return await Exchange(self._generator, order, shapes).run(http, len(body))
+        await Exchange(self._generator, order, shapes).run(http, len(body))
 
     def _card(self) -> dict[str, Any]:
         return {
@@ -99,15 +104,15 @@ class Routes:
             "max_model_len": self._spec.max_context,
         }
 
-    async def _models(self, http: web.Request) -> web.Response:
-        return json_response({"object": "list", "data": [self._card()]})
+    async def _models(self, http: Call) -> Reply:
+        return json_reply({"object": "list", "data": [self._card()]})
 
-    async def _model(self, http: web.Request) -> web.Response:
+    async def _model(self, http: Call) -> Reply:
         if http.path.removeprefix("/v1/models/").strip("/") != self._spec.target.name.strip("/"):
             raise RequestError("not_found", f"the model here is {self._spec.target.name}", "model")
-        return json_response(self._card())
+        return json_reply(self._card())
 
-    async def _tokenize(self, http: web.Request) -> web.Response:
+    async def _tokenize(self, http: Call) -> Reply:
         fields = bodies.read_object(await _read(http))
         adds = bodies.take(fields, _Tokenizing).add_special_tokens
         for name in fields.keys() - {"prompt", "messages", "tools", "chat_template_kwargs"}:
@@ -115,23 +120,23 @@ class Routes:
         encode = self._jobs.prompts.encode_request
         tokens = await asyncio.to_thread(encode, bodies.convert(fields, Request), adds)
         longest = self._spec.max_context
-        return json_response({"tokens": tokens, "count": len(tokens), "max_model_len": longest})
+        return json_reply({"tokens": tokens, "count": len(tokens), "max_model_len": longest})
 
-    async def _detokenize(self, http: web.Request) -> web.Response:
+    async def _detokenize(self, http: Call) -> Reply:
         tokens = bodies.convert(bodies.read_object(await _read(http)), _Detokenizing).tokens
         check_tokens("tokens", tokens, self._spec)
         decode = self._jobs.prompts.tokenizer.decode_batch  # the call that releases the GIL
         [text] = await asyncio.to_thread(decode, [tokens], skip_special_tokens=False)
-        return json_response({"prompt": text})
+        return json_reply({"prompt": text})
 
-    async def _health(self, http: web.Request) -> web.Response:
+    async def _health(self, http: Call) -> Reply:
         if refusal := self._generator.refusal:
-            return json_response(error_body(refusal), 503)
-        return json_response({"status": "ok"})
+            return json_reply(error_body(refusal), 503)
+        return json_reply({"status": "ok"})
 
-    async def _metrics(self, http: web.Request) -> web.Response:
+    async def _metrics(self, http: Call) -> Reply:
         text = await self._generator.metrics.scrape(self._generator.core)
-        return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE_LATEST})
+        return Reply(text, {"Content-Type": CONTENT_TYPE_LATEST})
 
 
 def _is_local(origin: str) -> bool:
@@ -141,21 +146,17 @@ def _is_local(origin: str) -> bool:
         return False
 
 
-async def _read(http: web.Request) -> bytes:
+async def _read(http: Call) -> bytes:
     too_large = RequestError("body_too_large", f"a body may have {MAX_LINE} bytes at most")
-    if (http.content_length or 0) > MAX_LINE:
+    if int(http.headers.get("Content-Length", 0)) > MAX_LINE:
         raise too_large
-    if http.headers.get("Expect", "").lower() == "100-continue" and http.transport:
-        http.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
     body = bytearray()
     try:
         async with asyncio.timeout(BODY_SECONDS):
-            while part := await http.content.readany():
+            while part := await http.read():
                 body += part
                 if len(body) > MAX_LINE:
                     raise too_large
     except TimeoutError:
         raise RequestError("timeout", f"the body did not arrive in {BODY_SECONDS} s") from None
-    except web.RequestPayloadError as error:
-        raise invalid(f"the body cannot be read: {error}") from error
     return bytes(body)
