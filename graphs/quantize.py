@@ -1,11 +1,13 @@
 """The weight formats: how a matrix is stored in each, and how it is read back."""
 
+import importlib
 from typing import NamedTuple
 
 import numpy as np
 
 from graphs.spec import Format
 
+_FLOATS = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 GROUPS = {"int8": 64, "int4": 32}  # inputs that share a scale
 _BITS = {"bf16": 16, "fp16": 16, "fp32": 32, "int8": 8, "int4": 4}
 _BLOCK = 1 << 19  # weights quantised at once: the temporaries then stay in cache
@@ -19,11 +21,10 @@ class Stored(NamedTuple):
 
 
 def float_type(format: str) -> np.dtype:
-    if format != "bf16":
-        return {"fp16": np.dtype("<f2"), "fp32": np.dtype("<f4")}[format]
-    import ml_dtypes  # it takes over a second, and a server on a CPU never needs it
-
-    return np.dtype(ml_dtypes.bfloat16)
+    if format == "bf16":
+        # It gives NumPy the type. That takes over a second, and a server on a CPU never needs it.
+        importlib.import_module("ml_dtypes")
+    return np.dtype(_FLOATS[format])
 
 
 def stored_bytes(shape: tuple[int, ...], format: Format) -> int:
