@@ -64,6 +64,14 @@ class Costs:
         mean = math.exp(logs[_LEVEL] + logs[family] + logs[own])
         return mean, mean * (1 + DOUBT * math.sqrt(self._variances[own]))
 
+    def plain_ms(self, seen: Observation, requests: int) -> float:
+        """What a round at K=0 would have taken in this one's place."""
+        if not seen.bucket.k:
+            return seen.ms or 0.0
+        plain = self.buckets[seen.bucket.batch, 0, False]
+        logs, own = self._logs, self._places[plain][1]
+        return self.planes[plain].ms(requests, seen.tokens) * math.exp(logs[_LEVEL] + logs[own])
+
     def catch_up_ms(self, tokens: int, start: int) -> float:
         """Of the draft's prefill."""
         widest = Chunk("draft", self._spec.chunk_sizes[-1])

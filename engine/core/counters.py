@@ -10,6 +10,7 @@ class Counters:
     def __init__(self, deepest: int) -> None:
         self.rounds: Counter[Bucket] = Counter()
         self.prefills = self.dropped = 0
+        self.timed_ms = self.plain_ms = 0.0
         self.verdicts = [0] * VERDICT**2  # how many lanes had each
         self._depths = range(1, deepest + 1)
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from engine.control.decisions import PLAIN, Action, Load
 from engine.control.policy import Policy
 from engine.core.counters import Counters
-from engine.core.messages import Emitted, Limits, Pages, Stats
+from engine.core.messages import Emitted, Level, Limits, Pages, Stats
 from engine.core.prefill import Prefiller
 from engine.core.requests import Request
 from engine.core.rounds import Flight, Rounds
@@ -36,7 +36,7 @@ class Core:
         self.max_gap_ms = policy.costs.gap_ms(limits.max_gap_ms) if policy.costs else math.inf
         self._prefiller = Prefiller(runner, self.scheduler.pages, self.counters, policy.costs)
         self._rounds = Rounds(runner, self.scheduler, self.counters, clock)
-        self._speculation, self._action = True, PLAIN
+        self.level, self._speculation, self._action = Level.ENABLED, True, PLAIN
         self._flight: Flight | None = None
         self._events: list[Emitted] = []  # published, and not yet handed over
 
@@ -51,9 +51,24 @@ class Core:
 
     @speculation.setter
     def speculation(self, enabled: bool) -> None:
-        if enabled != self._speculation:
-            self._speculation = enabled
+        self.move_to(Level.ENABLED if enabled else Level.TARGET_ONLY)
+
+    def move_to(self, level: Level) -> None:
+        """No move touches the target's KV or a published token."""
+        if self.level == Level.UNLOADED:
+            return
+        if self._speculation != (level == Level.ENABLED):
+            self._speculation = not self._speculation
             self.policy.new_epoch()
+        if level.depth >= Level.TARGET_ONLY.depth:
+            self._land()
+        if level.depth >= Level.PROPOSER_QUIESCED.depth:
+            self.policy.quiesce()
+            for request in (*self.scheduler.running, *self.scheduler.waiting.values()):
+                request.lookup, request.with_draft, request.wants_draft = None, False, False
+        if level == Level.UNLOADED:
+            self.runner.device.unload_draft()
+        self.level = level
 
     def step(self) -> list[Emitted]:
         """Some prefill, then one round for all who are ready. A step that raises can be retried."""
@@ -140,8 +155,12 @@ class Core:
 
     def _land(self) -> None:
         if flight := self._flight:
-            self._flight = None
-            self.policy.observe(self._rounds.publish(flight, self._events))
+            self._flight, before = None, self.scheduler.served
+            self.policy.observe(seen := self._rounds.publish(flight, self._events))
+            if seen.ms and (costs := self.policy.costs):
+                lanes, made = len(flight.requests), self.scheduler.served - before
+                self.counters.timed_ms += seen.ms
+                self.counters.plain_ms += costs.plain_ms(seen, lanes) * made / lanes
 
     def _abandon(self) -> None:
         self._flight, self._rounds.disturbed = None, True
@@ -168,6 +187,9 @@ class Core:
             waiting=len(scheduler.waiting),
             cache_states=dict(Counter(request.state.value for request in scheduler.running)),
             speculation=self._speculation,
+            level=self.level,
+            timed_ms=counters.timed_ms,
+            plain_ms=counters.plain_ms,
             saturated=self.policy.saturated,
             drift=costs.drift() if costs else None,
             max_gap_ms=self.max_gap_ms if costs else None,

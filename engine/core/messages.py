@@ -1,6 +1,7 @@
 """What the front and a core say to each other: msgpack, each message behind its length."""
 
 import struct
+from enum import StrEnum
 from typing import Literal
 
 import msgspec
@@ -9,6 +10,20 @@ from engine.control.decisions import Decision, Drift
 from graphs.sampling import Sampling
 
 DraftPrefill = Literal["always", "eligible", "lazy"]
+
+
+class Level(StrEnum):
+    """How far a core has withdrawn from speculation. Each level includes those before it."""
+
+    ENABLED = "ENABLED"
+    DRAINING = "DRAINING"  # no speculative round is begun
+    TARGET_ONLY = "TARGET_ONLY"  # none is in flight
+    PROPOSER_QUIESCED = "PROPOSER_QUIESCED"  # no proposer works, or holds a request's state
+    UNLOADED = "UNLOADED"  # the draft's memory is freed, so only a new core can speculate again
+
+    @property
+    def depth(self) -> int:
+        return list(Level).index(self)
 
 
 class _Message(msgspec.Struct, frozen=True, array_like=True, tag=True):
@@ -33,6 +48,8 @@ class Start(_Message, frozen=True):
     kv_tokens: int | None
     proposer: str = "auto"
     limits: Limits = Limits()
+    spoken_for: int = 0  # bytes that look free, and that another core may yet touch
+    program: tuple[str, ...] = ("engine.core.process",)  # a module and its arguments
 
 
 class Submit(_Message, frozen=True):
@@ -51,12 +68,12 @@ class Cancel(_Message, frozen=True):
     key: int
 
 
-class SetSpeculation(_Message, frozen=True):
-    enabled: bool
+class SetLevel(_Message, frozen=True):
+    level: Level
 
 
 class AskStats(_Message, frozen=True):
-    """Answered in order."""
+    """Answered in order, so the answer shows that all commands before it were obeyed."""
 
 
 class AskDecisions(_Message, frozen=True):
@@ -81,6 +98,15 @@ class Refused(_Message, frozen=True):
     """The core could not start, for a reason that the user can mend."""
 
     message: str
+
+
+class Alarm(_Message, frozen=True):
+    """The core found a fault in itself, and has stopped speculating."""
+
+    reason: str
+    detail: str
+    observed: float  # where none is allowed
+    round: int
 
 
 class Logprob(msgspec.Struct, frozen=True, array_like=True):
@@ -121,6 +147,9 @@ class Stats(_Message, frozen=True):
     waiting: int
     cache_states: dict[str, int]  # of the running requests
     speculation: bool
+    level: Level
+    timed_ms: float  # of the rounds whose time could be told from other work
+    plain_ms: float  # what their tokens would have taken at K=0, by the corrected profile
     saturated: bool
     drift: Drift | None
     max_gap_ms: float | None
@@ -132,8 +161,8 @@ class Decisions(_Message, frozen=True):
     decisions: list[Decision]  # the latest last
 
 
-Command = Submit | Cancel | SetSpeculation | AskStats | AskDecisions
-Event = Ready | Refused | Emitted | Failed | Stats | Decisions
+Command = Submit | Cancel | SetLevel | AskStats | AskDecisions
+Event = Ready | Refused | Alarm | Emitted | Failed | Stats | Decisions
 
 LENGTH = struct.Struct("<I")
 _encode = msgspec.msgpack.Encoder().encode

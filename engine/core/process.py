@@ -6,7 +6,7 @@ import select
 import signal
 import socket
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import msgspec
@@ -16,7 +16,8 @@ from engine.core import messages
 from engine.core.guides import Grammars
 from engine.core.intake import Intake
 from engine.core.loop import Core
-from engine.core.messages import Cancel, Command, SetSpeculation, Start, Submit, frame
+from engine.core.messages import Cancel, Command, SetLevel, Start, Submit, frame
+from engine.core.sentinel import Sentinel, Spoilt
 from graphs.bundle import Bundle
 from graphs.errors import UserError
 from graphs.prepared import prepare
@@ -54,14 +55,14 @@ def _start(start: Start) -> tuple[Core, Intake, messages.Ready]:
     prepared = prepare(bundle, start.threads)
     spec, surface = prepared.recipe.spec, prepared.profile.surface
     policy = make_policy(start.policy, spec, surface, prepared.priors, start.proposer)
-    core = Core(prepared.load(start.kv_tokens), policy, limits=start.limits)
+    core = Core(prepared.load(start.kv_tokens, start.spoken_for), policy, limits=start.limits)
     promise = prepared.check.equality.promise
     grammars = Grammars(bundle.source_folder / TOKENIZER, spec.vocab, bundle.text.eos_tokens)
     intake = Intake(core.scheduler, grammars, start.limits.max_queue)
     return core, intake, messages.Ready(core.runner.pages * PAGE, promise, core.max_gap_ms)
 
 
-def _serve(link: _Link) -> None:
+def _serve(link: _Link, tamper: Callable[[Core], None] | None) -> None:
     received: list[Start | Command | None] = []
     while not received:
         received = link.receive(wait=True)
@@ -72,16 +73,28 @@ def _serve(link: _Link) -> None:
     except (UserError, OSError) as error:
         link.send(frame(messages.Refused(str(error))))
         return
+    if tamper:
+        tamper(core)
     gc.freeze()  # programs and tapes live for ever; the collector need not walk them between rounds
     link.send(frame(ready))
     link.watch(intake.wakeup)
     with contextlib.closing(intake):
-        while True:
-            for command in link.receive(wait=core.idle):
-                if replies := _obey(command, core, intake):
-                    link.send(b"".join(map(frame, replies)))
-            if events := core.step():
-                link.send(b"".join(map(frame, events)))
+        try:
+            _run(link, core, intake)
+        except Spoilt as spoilt:
+            link.send(b"".join(map(frame, spoilt.events)))
+            sys.exit(1)  # the front starts a clean core
+
+
+def _run(link: _Link, core: Core, intake: Intake) -> None:
+    sentinel = Sentinel(core)
+    while True:
+        for command in link.receive(wait=core.idle):
+            replies = sentinel.audit() if isinstance(command, Cancel) else []
+            if told := [*replies, *_obey(command, core, intake)]:
+                link.send(b"".join(map(frame, told)))
+        if not core.idle and (events := sentinel.step()):
+            link.send(b"".join(map(frame, events)))
 
 
 def _obey(command: Start | Command | None, core: Core, intake: Intake) -> Sequence[messages.Event]:
@@ -91,8 +104,8 @@ def _obey(command: Start | Command | None, core: Core, intake: Intake) -> Sequen
         return intake.submit(command)
     if isinstance(command, Cancel):
         intake.cancel(command.key)
-    elif isinstance(command, SetSpeculation):
-        core.speculation = command.enabled
+    elif isinstance(command, SetLevel):
+        core.move_to(command.level)
     elif isinstance(command, messages.AskDecisions):
         return [messages.Decisions(list(core.policy.decisions))]
     else:
@@ -100,11 +113,12 @@ def _obey(command: Start | Command | None, core: Core, intake: Intake) -> Sequen
     return []
 
 
-def main() -> None:
+def main(tamper: Callable[[Core], None] | None = None) -> None:
+    """The fault suite passes `tamper`, which gets the core before any request does."""
     # Ctrl-C reaches the whole process group. The front decides what it means.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     try:
-        _serve(_Link(socket.socket(fileno=int(sys.argv[1]))))
+        _serve(_Link(socket.socket(fileno=int(sys.argv[-1]))), tamper)
     except (EOFError, ConnectionError):
         return
 

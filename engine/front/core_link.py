@@ -9,11 +9,20 @@ from collections.abc import Callable
 import msgspec
 
 from engine.core import messages
-from engine.core.messages import Decisions, Emitted, Event, Failed, Ready, Refused, Start, Stats
+from engine.core.messages import (
+    Alarm,
+    Decisions,
+    Emitted,
+    Event,
+    Failed,
+    Ready,
+    Refused,
+    Start,
+    Stats,
+)
 from graphs.errors import UserError
 
-CORE_MODULE = "engine.core.process"
-News = Emitted | Failed | Stats | Decisions
+News = Alarm | Emitted | Failed | Stats | Decisions
 
 
 class CoreLink(asyncio.Protocol):
@@ -31,7 +40,7 @@ class CoreLink(asyncio.Protocol):
         ours, theirs = socket.socketpair()
         with theirs:
             # -P keeps a `tools` or `plugins` in the working directory from shadowing ours.
-            command = [sys.executable, "-P", "-m", CORE_MODULE, str(theirs.fileno())]
+            command = [sys.executable, "-P", "-m", *start.program, str(theirs.fileno())]
             self._process = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, stdout=2, pass_fds=[theirs.fileno()]
             )

@@ -4,13 +4,24 @@ import asyncio
 import itertools
 import sys
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 from msgspec.structs import replace
 
 from engine.core import messages
-from engine.core.messages import AskDecisions, AskStats, Emitted, Failed, Ready, Start, Submit
+from engine.core.messages import (
+    Alarm,
+    AskDecisions,
+    AskStats,
+    Emitted,
+    Failed,
+    Level,
+    Ready,
+    Start,
+    Submit,
+)
 from engine.front.core_link import CoreLink, News
 from engine.front.cores import Listener
 from graphs.errors import UserError
@@ -40,9 +51,12 @@ class Supervisor:
         self._held: dict[int, _Order] = {}  # while no core is up, or a suspect runs alone
         self._trial: int | None = None  # that suspect
         self._asking: deque[tuple[AskStats | AskDecisions, asyncio.Future[Any]]] = deque()
-        self._speculation, self._fruitless = True, 0
+        self.level, self._fruitless = Level.ENABLED, 0
         self._watch: asyncio.Task[None] | None = None
         self.restarts = 0
+        # After an alarm the level must move, or the next core would speculate again.
+        self.on_alarm: Callable[[Alarm], object] = lambda _: self.set_speculation(False)
+        self.on_crash: Callable[[str], object] = lambda _: None
         # Its result says why no core can be kept running.
         self.lost: asyncio.Future[str] = asyncio.get_running_loop().create_future()
 
@@ -52,6 +66,7 @@ class Supervisor:
     async def supervise(self) -> Ready:
         """Returns once the first core is ready, and watches over it from then on."""
         ready, self._up = await self._link.ready, True
+        self.move_to(self.level)
         self._watch = asyncio.create_task(self._keep_running())
         return ready
 
@@ -59,6 +74,13 @@ class Supervisor:
         if self._watch:
             self._watch.cancel()
         self._link.stop()
+        self._up = False
+
+    def abandon(self, reason: str) -> None:
+        """Fails all that it holds, once it is lost."""
+        while self._held:
+            key, order = self._held.popitem()
+            order.listener(Failed(key, "core_died", reason))
 
     def route(self) -> Self:
         return self
@@ -82,9 +104,12 @@ class Supervisor:
             self._end(key)
 
     def set_speculation(self, enabled: bool) -> None:
-        self._speculation = enabled
+        self.move_to(Level.ENABLED if enabled else Level.TARGET_ONLY)
+
+    def move_to(self, level: Level) -> None:
+        self.level = level
         if self._up:
-            self._link.send(messages.SetSpeculation(enabled))
+            self._link.send(messages.SetLevel(level))
 
     def ask(self, question: AskStats | AskDecisions) -> "asyncio.Future[Any]":
         self._asking.append((question, asyncio.get_running_loop().create_future()))
@@ -98,7 +123,10 @@ class Supervisor:
         self._link.send(resumed if order.rounds else order.submit)
 
     def _hear(self, event: News) -> None:
-        if not isinstance(event, Emitted | Failed):
+        if isinstance(event, Alarm):
+            print(f"warning: {event.detail}; speculation is off", file=sys.stderr, flush=True)
+            self.on_alarm(event)
+        elif not isinstance(event, Emitted | Failed):
             if not (asker := self._asking.popleft()[1]).cancelled():
                 asker.set_result(event)
         elif order := self._sent.get(event.key):
@@ -128,6 +156,7 @@ class Supervisor:
         while True:
             fate = await self._until_gone()
             self._recall(fate)
+            self.on_crash(fate)
             if self._fruitless >= _FRUITLESS:
                 self.lost.set_result(f"{fate}, {_FRUITLESS} times in a row")
                 return
@@ -168,7 +197,7 @@ class Supervisor:
         self._link = link
         await link.ready
         self._up, self.restarts = True, self.restarts + 1
-        link.send(messages.SetSpeculation(self._speculation))
+        self.move_to(self.level)
         for question, _ in self._asking:
             link.send(question)
         self._release()

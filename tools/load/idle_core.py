@@ -5,7 +5,6 @@ Run with a bundle and a round's length in milliseconds, it is a whole server wit
 
 import asyncio
 import contextlib
-import os
 import select
 import socket
 import sys
@@ -16,11 +15,9 @@ from pathlib import Path
 import msgspec
 
 from engine.core.messages import Cancel, Command, Emitted, Ready, Start, Submit, frame, unframe
-from engine.front import core_link, server
+from engine.front import server
 from graphs.bundle import Bundle
 from plugins.records import Status
-
-_ROUND_MS = "DRAFTGRAPH_IDLE_ROUND_MS"
 
 
 def _rounds(submit: Submit) -> Iterator[bytes]:
@@ -52,14 +49,14 @@ def _core(link: socket.socket, round_seconds: float) -> None:
 
 
 def main() -> None:
-    if _ROUND_MS in os.environ:
+    if sys.argv[1] == "--core":
         with contextlib.suppress(ConnectionError):
-            _core(socket.socket(fileno=int(sys.argv[1])), float(os.environ[_ROUND_MS]) / 1000)
+            _core(socket.socket(fileno=int(sys.argv[3])), float(sys.argv[2]) / 1000)
         return
-    path, os.environ[_ROUND_MS] = sys.argv[1:]
-    core_link.CORE_MODULE = "tools.load.idle_core"
+    path, round_ms = sys.argv[1:]
+    start = Start(path, "off", 1, None, program=("tools.load.idle_core", "--core", round_ms))
     doors = server.Doors("127.0.0.1:0", "127.0.0.1:0")
-    asyncio.run(server.serve(Bundle(Path(path)), Start(path, "off", 1, None), doors))
+    asyncio.run(server.serve(Bundle(Path(path)), start, doors))
 
 
 if __name__ == "__main__":
