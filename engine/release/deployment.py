@@ -1,0 +1,314 @@
+"""The versions that a server runs, where each request goes, and the moves between them."""
+
+import asyncio
+import contextlib
+import time
+from collections import deque
+from collections.abc import Coroutine, Iterator
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from engine.core.messages import AskDecisions, AskStats, Level, Ready, Start, Stats
+from engine.front.cores import Route
+from engine.front.errors import RequestError
+from engine.front.supervisor import HANG_SECONDS
+from engine.release import history, versions
+from engine.release.guards import Guards
+from engine.release.journal import Journal
+from engine.release.live import Live
+from engine.release.rollout import Outcome, Rollout
+from engine.release.shadow import Shadow
+from engine.release.state import (
+    PRIOR_RELEASE,
+    Cause,
+    Event,
+    Plan,
+    Seat,
+    Stage,
+    State,
+    Trial,
+    Version,
+)
+from graphs.errors import UserError
+
+OPERATOR = Cause("operator")
+_KEPT_PRIORS = 16
+_NEXT: dict[Stage, Stage] = {"shadow": "canary", "canary": "full"}
+
+
+class Setup(NamedTuple):
+    """What a deployment begins with. `start` has the options that all its cores share."""
+
+    start: Start
+    state: State
+    cause: Cause
+    journal: Journal
+    guards: Guards = Guards()
+    hang_seconds: float = HANG_SECONDS
+
+
+class Candidate(NamedTuple):
+    live: Live
+    rollout: Rollout
+
+
+class Deployment:
+    def __init__(self, setup: Setup) -> None:
+        self.setup, self.journal = setup, setup.journal
+        self.prior, self.epoch = list(setup.state.prior), setup.state.epoch
+        self.lost: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self.active = self._make(setup.state.active)
+        self.candidate: Candidate | None = None
+        self.retiring: set[Live] = set()  # finishing the requests that they began
+        self.history = deque[history.Point](maxlen=history.KEPT_POINTS)
+        self._loading, self._past_restarts = False, 0
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def launch(self) -> None:
+        await self.active.core.launch()
+
+    async def supervise(self) -> Ready:
+        ready, state, last = await self.active.ready(), self.setup.state, self.journal.state
+        failure = None
+        if trial := state.trial:
+            try:
+                if not versions.is_proven(trial.seat.version):
+                    raise UserError(versions.UNPROVEN.detail)
+                self._enter(await self._load(trial.seat), trial)
+            except (UserError, OSError) as error:
+                failure = Cause("candidate_lost", str(error))
+        before = last.active.level if last else "none"
+        self.record(self.active, self.setup.cause, before, state.active.level)
+        if trial and failure:
+            self._write(trial.seat.version, failure, trial.stage, "aborted")
+        return ready
+
+    def stop(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        for live in (*self.lives, *self.retiring):
+            live.stop()
+
+    # What the front asks of it.
+
+    @property
+    def lives(self) -> list[Live]:
+        return [self.active, self.candidate.live] if self.candidate else [self.active]
+
+    @property
+    def serving(self) -> Live:
+        """The one that gets most requests."""
+        full = self.candidate and self.candidate.rollout.stage == "full"
+        return self.lives[-1] if full else self.active
+
+    @property
+    def restarts(self) -> int:
+        running = (*self.lives, *self.retiring)
+        return self._past_restarts + sum(live.core.restarts for live in running)
+
+    def route(self) -> Live:
+        live = self.lives[-1] if self.candidate and self.candidate.rollout.takes() else self.active
+        live.requests += 1
+        return live
+
+    def finished(self, route: Route, outcome: Outcome) -> None:
+        assert isinstance(route, Live)
+        route.finished(outcome)
+        if self.candidate and route in self.lives:
+            self.candidate.rollout.finished(route is self.candidate.live, outcome)
+            self._apply_gate()
+
+    def ask(self, question: AskStats | AskDecisions) -> "asyncio.Future[Any]":
+        return self.serving.core.ask(question)
+
+    def set_speculation(self, enabled: bool) -> None:
+        if not enabled:
+            self.withdraw(Level.TARGET_ONLY)
+            return
+        if any(live.core.level == Level.UNLOADED for live in self.lives):
+            raise RequestError("refused", "the draft is unloaded; run `engine ctl speculation on`")
+        for live in self.lives:
+            live.enable(OPERATOR)
+
+    # What an operator asks of it.
+
+    def withdraw(self, level: Level) -> None:
+        for live in (*self.lives, *self.retiring):
+            live.withdraw(level, OPERATOR)
+
+    async def enable(self) -> None:
+        if self.active.core.level != Level.UNLOADED:
+            self.set_speculation(True)
+            return
+        with self._alone():
+            self._replace(await self._load(Seat(self.active.version)))
+        self.record(self.active, OPERATOR, Level.UNLOADED, Level.ENABLED)
+
+    async def deploy(self, version: Version, plan: Plan) -> None:
+        with self._alone():
+            live = await self._load(Seat(version))
+        self._enter(live, Trial(live.seat, plan, "shadow"))
+        self.record(live, OPERATOR, "none", "shadow")
+        self._apply_gate()
+
+    def promote(self, force: bool) -> None:
+        if not self.candidate:
+            raise UserError("no deploy is under way")
+        rollout = self.candidate.rollout
+        if rollout.verdict != "passed" and rollout.stage != "full" and not force:
+            state = rollout.verdict or f"at {rollout.done} of {rollout.bound} requests"
+            raise UserError(f"the {rollout.stage} is {state}; wait, or add --force")
+        self._advance(self.candidate, Cause("operator", "forced") if force else OPERATOR)
+
+    def abort(self, cause: Cause) -> None:
+        assert self.candidate
+        (live, rollout), self.candidate, self.active.shadow = self.candidate, None, None
+        self._retire(live)
+        self.record(live, cause, rollout.stage, "aborted")
+
+    async def go_back(self) -> None:
+        with self._alone():
+            version = await asyncio.to_thread(versions.before, self._state())
+            proven = await asyncio.to_thread(versions.is_proven, version)
+            self.withdraw(Level.UNLOADED)  # which also makes room
+            seat = Seat(version, Level.ENABLED if proven else Level.TARGET_ONLY)
+            left = self.active
+            self._replace(await self._load(seat))
+        del self.prior[-1:]
+        self.record(left, OPERATOR, Level.UNLOADED, PRIOR_RELEASE)
+        self.record(self.active, OPERATOR if proven else versions.UNPROVEN, "none", seat.level)
+
+    # What its cores tell it.
+
+    def record(self, live: Live, cause: Cause, before: str, after: str) -> None:
+        self._write(live.version, cause, before, after)
+
+    def on_trouble(self, live: Live, cause: Cause) -> None:
+        if self.candidate and live is self.candidate.live:
+            self.abort(cause)
+
+    def on_window(
+        self, live: Live, readings: tuple[Stats, Stats], seconds: float, ended: list[Outcome]
+    ) -> None:
+        if live is self.serving:
+            self.history.append(
+                history.point(live.version.id, self.epoch, readings, seconds, ended)
+            )
+
+    def _on_lost(self, live: Live, reason: str) -> None:
+        if live is self.active and not self.lost.done():
+            self.lost.set_result(reason)
+        else:
+            live.core.abandon(reason)
+
+    def _write(self, version: Version, cause: Cause, before: str, after: str) -> None:
+        self.epoch += before != after
+        event = Event(time.time(), self.epoch, version.id, version.profile, before, after, cause)
+        self.journal.append(event, self._state())
+
+    def _state(self) -> State:
+        trial = None
+        if self.candidate:
+            live, rollout = self.candidate
+            trial = Trial(live.seat, rollout.plan, rollout.stage, rollout.verdict)
+        return State(self.setup.state.origin, self.active.seat, list(self.prior), trial, self.epoch)
+
+    def _enter(self, live: Live, trial: Trial) -> None:
+        rollout = Rollout(trial.plan, trial.stage)
+        rollout.verdict = trial.verdict or rollout.verdict
+        self.candidate, self.active.shadow = Candidate(live, rollout), None
+        if trial.stage != "shadow":
+            return
+
+        def judge(failure: Cause | None) -> None:
+            if self.candidate and self.candidate.live is live:
+                self.candidate.rollout.shadowed(failure)
+                self._apply_gate()
+
+        exact = live.promise == self.active.promise == "token-equal"
+        same = exact and versions.give_same_tokens(live.version, self.active.version)
+        self.active.shadow = Shadow(live.core, same, judge)
+
+    def _apply_gate(self) -> None:
+        assert self.candidate
+        live, rollout = self.candidate
+        last = self.journal.state and self.journal.state.trial
+        if rollout.failure:
+            self.abort(rollout.failure)
+        elif rollout.verdict == "passed" and (rollout.stage != "canary" or rollout.plan.auto):
+            self._advance(self.candidate, Cause("gate_passed"))
+        elif rollout.verdict and last and not last.verdict:
+            self.record(live, Cause(f"gate_{rollout.verdict}"), rollout.stage, "held")
+
+    def _advance(self, candidate: Candidate, cause: Cause) -> None:
+        live, rollout = candidate
+        if stage := _NEXT.get(rollout.stage):
+            self._enter(live, Trial(live.seat, rollout.plan, stage))
+            self.record(live, cause, rollout.stage, stage)
+            self._apply_gate()
+            return
+        self.prior, self.candidate = [*self.prior, self.active.version][-_KEPT_PRIORS:], None
+        self._replace(live)
+        self.record(live, cause, rollout.stage, "active")
+
+    @contextlib.contextmanager
+    def _alone(self) -> Iterator[None]:
+        if self._loading or self.candidate:
+            raise UserError("a deploy or a rollback is under way; let it end, or roll it back")
+        self._loading = True
+        try:
+            yield
+        finally:
+            self._loading = False
+
+    def _make(self, seat: Seat, spoken_for: int = 0) -> Live:
+        version, shared = seat.version, self.setup.start
+        start = replace(
+            shared,
+            bundle=version.path,
+            policy=version.policy,
+            proposer="auto" if version.released else shared.proposer,
+            threads=version.threads,
+            kv_tokens=version.kv_tokens or shared.kv_tokens,
+            spoken_for=spoken_for,
+        )
+        live = Live(self, seat, start, self.setup.guards, self.setup.hang_seconds)
+        live.core.lost.add_done_callback(lambda lost: self._on_lost(live, lost.result()))
+        return live
+
+    async def _load(self, seat: Seat) -> Live:
+        """The core itself refuses to start if memory is short."""
+        live = self._make(seat, sum(one.untouched_bytes() for one in (self.active, *self.retiring)))
+        await live.core.launch()
+        try:
+            await live.ready()
+        except BaseException:
+            live.stop()
+            raise
+        return live
+
+    def _replace(self, live: Live) -> None:
+        self._retire(self.active)
+        self.active = live
+
+    def _retire(self, live: Live) -> None:
+        self.retiring.add(live)
+        self.spawn(self._stop_once_idle(live))
+
+    async def _stop_once_idle(self, live: Live) -> None:
+        while live.requests:
+            await asyncio.sleep(0.05)
+        # Questions are answered in order, so after this one nobody is left waiting.
+        await asyncio.wait(
+            [live.core.ask(AskStats()), live.core.lost], return_when="FIRST_COMPLETED"
+        )
+        live.stop()
+        self.retiring.remove(live)
+        self._past_restarts += live.core.restarts
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+        """It ends with the server, and not with the client who asked for it."""
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+        return task

@@ -1,0 +1,100 @@
+"""Decides, from a core's counters over time, when speculation is doing harm."""
+
+import math
+import statistics
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from engine.control.decisions import Decision
+from engine.core.messages import Stats
+from engine.release.state import Cause
+
+LEAST_GAIN = 0.9  # over K=0, at its lower bound
+ENVELOPE = 2.0  # times the profile, relative to a plain round, that a program may take
+CONFIDENCE = 1.645  # standard errors, for a one-sided 95% bound
+_MOST_DOUBLINGS = 5
+_REFUSALS = {
+    "outside the profile's support": "profile_unsupported",
+    "too few pages": "reserve_breach",
+}
+
+
+class Guards(NamedTuple):
+    """The settings of the performance triggers."""
+
+    enabled: bool | None = None  # None guards releases and `adaptive`, and obeys a fixed policy
+    slo_tpot_ms: float | None = None
+    window_seconds: float = 1.0
+    dwell: int = 10  # busy windows that a finding must span
+
+
+def mean_and_error(values: Sequence[float]) -> tuple[float, float]:
+    return statistics.fmean(values), statistics.stdev(values) / math.sqrt(len(values))
+
+
+def gain(before: Stats, after: Stats) -> float | None:
+    """How many times as fast as K=0 the rounds between two readings were."""
+    spent = after.timed_ms - before.timed_ms
+    return (after.plain_ms - before.plain_ms) / spent if spent > 0 else None
+
+
+class _Window(NamedTuple):
+    gain: float
+    saturated: bool
+    skew: float
+    tpots: Sequence[float]
+
+
+class Guard:
+    def __init__(self, settings: Guards) -> None:
+        self._settings, self._windows = settings, deque[_Window](maxlen=settings.dwell)
+        self._triggers = self._rested = 0
+
+    def look(self, before: Stats, after: Stats, tpots: Sequence[float]) -> Cause | None:
+        """Takes in one window of a core that may speculate."""
+        if (found := gain(before, after)) is None:
+            return None
+        skew = max(after.drift.misranked.values(), default=1.0) if after.drift else 1.0
+        self._windows.append(_Window(found, after.saturated, skew, tpots))
+        if len(self._windows) < self._settings.dwell or not (cause := self._judge()):
+            return None
+        self._windows.clear()
+        self._triggers, self._rested = self._triggers + 1, 0
+        return cause
+
+    def rested(self) -> bool:
+        """Called each window after a trigger. The first rest is three dwells, and each doubles."""
+        self._rested += 1
+        doublings = min(max(self._triggers - 1, 0), _MOST_DOUBLINGS)
+        return self._rested >= 3 * self._settings.dwell << doublings
+
+    def _judge(self) -> Cause | None:
+        windows, slo = self._windows, self._settings.slo_tpot_ms
+        mean, error = mean_and_error([window.gain for window in windows])
+        low = mean - CONFIDENCE * error
+        if low > 1:
+            return None  # whatever else is wrong would be worse without it
+        if (skew := min(window.skew for window in windows)) > ENVELOPE:
+            detail = "speculative rounds take far longer than the profile says"
+            return Cause("profile_residual", detail, skew, ENVELOPE)
+        if low < LEAST_GAIN and mean < 1:
+            return Cause("goodput_below_plain", "speculation is slower than K=0", low, LEAST_GAIN)
+        if mean < 1 and all(window.saturated for window in windows):
+            return Cause("stability_margin", "the queue grows, and drafts do not pay", mean, 1)
+        tpots = [ms for window in windows for ms in window.tpots]
+        if slo and len(tpots) > 1:
+            mean, error = mean_and_error(tpots)
+            if (high := mean + CONFIDENCE * error) > slo:
+                return Cause("tpot_above_slo", "tokens come more slowly than --slo-tpot", high, slo)
+        return None
+
+
+def passing_troubles(stats: Stats, decision: Decision | None) -> Iterator[Cause]:
+    """What keeps drafts out of some rounds. The controller has already acted on these."""
+    if behind := stats.cache_states.get("draft_behind"):
+        yield Cause("draft_not_ready", "the draft's prefill must run first", behind, scope="round")
+    if decision and not decision.k:
+        for refusal in {one.refused for one in decision.candidates} & _REFUSALS.keys():
+            assert refusal
+            yield Cause(_REFUSALS[refusal], refusal, decision=decision.round, scope="round")

@@ -1,0 +1,76 @@
+"""The last quarter of an hour, a point for each window, for the dashboard."""
+
+import os
+import statistics
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from engine.core.messages import Stats
+from engine.release.guards import gain
+from engine.release.rollout import Outcome
+
+KEPT_POINTS = 900
+
+
+class Point(msgspec.Struct, frozen=True):
+    time: float
+    release: str
+    epoch: int
+    round: int  # the controller's decisions go by it
+    requests_per_s: float
+    tokens_per_s: float
+    plain_tokens_per_s: float | None  # estimated: what K=0 would have made in the same time
+    ttft_ms: tuple[float, float] | None  # the median and the worst of those that ended, as next
+    tpot_ms: tuple[float, float] | None
+    mean_k: float | None
+    plain_share: float | None  # of the rounds, at K=0
+    running: int
+    waiting: int
+    pages_used: float  # shares of the pool
+    pages_cached: float
+    resident_bytes: int | None  # of the core, on the host
+
+
+def point(
+    release: str,
+    epoch: int,
+    readings: tuple[Stats, Stats],
+    seconds: float,
+    outcomes: Sequence[Outcome],
+) -> Point:
+    before, after = readings
+    by_k = {k: count - before.rounds_by_k.get(k, 0) for k, count in after.rounds_by_k.items()}
+    rounds, pages, faster = sum(by_k.values()), after.pages, gain(before, after)
+    speed = (after.tokens - before.tokens) / seconds
+    return Point(
+        time=time.time(),
+        release=release,
+        epoch=epoch,
+        round=sum(after.rounds_by_k.values()),
+        requests_per_s=len(outcomes) / seconds,
+        tokens_per_s=speed,
+        plain_tokens_per_s=speed / faster if faster else None,
+        ttft_ms=_spread([one.ttft_ms for one in outcomes if one.ttft_ms]),
+        tpot_ms=_spread([one.tpot_ms for one in outcomes if one.tpot_ms]),
+        mean_k=sum(k * count for k, count in by_k.items()) / rounds if rounds else None,
+        plain_share=by_k.get(0, 0) / rounds if rounds else None,
+        running=after.running,
+        waiting=after.waiting,
+        pages_used=1 - (pages.free + pages.cached) / pages.total,
+        pages_cached=pages.cached / pages.total,
+        resident_bytes=resident_bytes(after.core_pid),
+    )
+
+
+def resident_bytes(pid: int) -> int | None:
+    try:
+        return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
+    except OSError:
+        return None
+
+
+def _spread(values: list[float]) -> tuple[float, float] | None:
+    return (statistics.median(values), max(values)) if values else None

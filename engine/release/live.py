@@ -1,0 +1,161 @@
+"""One version, running on a core of its own, and watched."""
+
+import asyncio
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Protocol
+
+from msgspec.structs import replace
+
+from engine.control.decisions import Decision
+from engine.core.messages import Alarm, AskDecisions, AskStats, Level, Ready, Start, Stats, Submit
+from engine.front.cores import Listener
+from engine.front.supervisor import Supervisor
+from engine.release.guards import Guard, Guards, passing_troubles
+from engine.release.rollout import Outcome
+from engine.release.shadow import Pair, Shadow
+from engine.release.state import Cause, Seat
+from graphs.buffers import page_bytes
+from graphs.bundle import Bundle
+
+_QUIET_SECONDS = 600  # between two records of the same passing trouble
+
+
+class Owner(Protocol):
+    def record(self, live: "Live", cause: Cause, before: str, after: str) -> None: ...
+
+    def on_trouble(self, live: "Live", cause: Cause) -> None:
+        """It crashed, or a trigger fired."""
+
+    def on_window(
+        self, live: "Live", readings: tuple[Stats, Stats], seconds: float, ended: list[Outcome]
+    ) -> None: ...
+
+
+class Live:
+    def __init__(
+        self, owner: Owner, seat: Seat, start: Start, guards: Guards, hang_seconds: float
+    ) -> None:
+        self.version, self.cooling = seat.version, seat.cooling
+        self.core = Supervisor(start, hang_seconds)
+        self.core.move_to(seat.level)
+        self.core.on_alarm, self.core.on_crash = self._on_alarm, self._on_crash
+        self.shadow: Shadow | None = None  # which repeats this one's requests
+        self.requests = 0  # that were routed here and have not ended
+        self.promise = ""
+        self.stats: Stats | None = None  # as last read, as is the next
+        self.decision: Decision | None = None
+        self._owner, self._guards = owner, guards
+        usual = seat.version.released or seat.version.policy.startswith("adaptive")
+        guarded = usual or guards.slo_tpot_ms if guards.enabled is None else guards.enabled
+        self._guard = Guard(guards) if guarded else None
+        self._pairs: dict[int, Pair] = {}
+        self._ended: list[Outcome] = []
+        self._noted: dict[str, float] = {}
+        self._watch: asyncio.Task[None] | None = None
+
+    @property
+    def seat(self) -> Seat:
+        return Seat(self.version, self.core.level, self.cooling)
+
+    async def ready(self) -> Ready:
+        ready = await self.core.supervise()
+        self.promise, self._watch = ready.promise, asyncio.create_task(self._keep_watch())
+        return ready
+
+    def stop(self) -> None:
+        if self._watch:
+            self._watch.cancel()
+        self.core.stop()
+
+    def submit(self, submit: Submit, listener: Listener) -> int:
+        pair = self.shadow.copy(submit, listener) if self.shadow else None
+        key = self.core.submit(submit, pair.hear if pair else listener)
+        if pair:
+            self._pairs[key] = pair
+        return key
+
+    def cancel(self, key: int) -> None:
+        self.core.cancel(key)
+        if pair := self._pairs.pop(key, None):
+            pair.end()
+
+    def finished(self, outcome: Outcome) -> None:
+        self.requests -= 1
+        if len(self._ended) < 100_000:  # nothing takes them away while the core is down
+            self._ended.append(outcome)
+
+    def withdraw(self, level: Level, cause: Cause, cooling: bool = False) -> None:
+        """Walks down to `level`, a step at a time. The core obeys between two rounds."""
+        self.cooling, now = cooling, self.core.level
+        # One that is already there still records why it is to stay.
+        for step in list(Level)[now.depth + 1 : level.depth + 1] or [now]:
+            self._move(step, cause)
+
+    def enable(self, cause: Cause) -> None:
+        assert self.core.level != Level.UNLOADED
+        if self.core.level != Level.ENABLED:
+            self.cooling = False
+            self._move(Level.ENABLED, cause)
+
+    async def read(self) -> Stats:
+        asked, explained = self.core.ask(AskStats()), self.core.ask(AskDecisions())
+        stats: Stats = (await asyncio.gather(asked, explained))[0]
+        self.stats, self.decision = stats, next(reversed(explained.result().decisions), None)
+        return stats
+
+    def untouched_bytes(self) -> int:
+        """On a CPU, a page costs memory only once it is used."""
+        bundle = Bundle(Path(self.version.path))
+        lazy = bundle.manifest.source.backend in ("cpu", "reference")
+        return self.stats.pages.free * page_bytes(bundle.spec) if lazy and self.stats else 0
+
+    def _move(self, level: Level, cause: Cause) -> None:
+        before = self.core.level
+        self.core.move_to(level)
+        if cause.decision is None and self.decision:
+            cause = replace(cause, decision=self.decision.round)
+        self._owner.record(self, cause, before, level)
+
+    def _on_alarm(self, alarm: Alarm) -> None:
+        self._trigger(Cause(alarm.reason, alarm.detail, alarm.observed, 0, alarm.round), False)
+
+    def _trigger(self, cause: Cause, cooling: bool) -> None:
+        self.withdraw(Level.TARGET_ONLY, cause, cooling)
+        self._owner.on_trouble(self, cause)
+
+    def _on_crash(self, fate: str) -> None:
+        cause = Cause("core_crashed", fate)
+        self._owner.record(self, cause, self.core.level, self.core.level)
+        self._owner.on_trouble(self, cause)
+
+    async def _keep_watch(self) -> None:
+        before, began = await self.read(), time.monotonic()
+        while True:
+            await asyncio.sleep(self._guards.window_seconds)
+            after, now = await self.read(), time.monotonic()
+            ended, self._ended = self._ended, []
+            if after.core_pid == before.core_pid:  # or its counters began again
+                self._owner.on_window(self, (before, after), now - began, ended)
+                self._judge(before, after, ended)
+            before, began = after, now
+
+    def _judge(self, before: Stats, after: Stats, ended: list[Outcome]) -> None:
+        guard, level = self._guard, self.core.level
+        if self.cooling and (guard is None or guard.rested()):
+            self.enable(Cause("rested", "speculation is tried again"))
+        if not level == before.level == after.level == Level.ENABLED:
+            return
+        if after.tokens > before.tokens:
+            self._note(passing_troubles(after, self.decision))
+        tpots = [one.tpot_ms for one in ended if one.tpot_ms]
+        if guard and (cause := guard.look(before, after, tpots)):
+            self._trigger(cause, cooling=True)
+
+    def _note(self, troubles: Iterable[Cause]) -> None:
+        now = time.monotonic()
+        for cause in troubles:
+            if now >= self._noted.get(cause.reason, now):
+                self._noted[cause.reason] = now + _QUIET_SECONDS
+                self._owner.record(self, cause, Level.ENABLED, Level.ENABLED)

@@ -1,0 +1,135 @@
+"""What `engine ctl` and the dashboard ask of a server, and the status that answers them all."""
+
+import asyncio
+import contextlib
+import math
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec.structs import replace
+
+from engine.control.decisions import Decision
+from engine.core.messages import Level, Stats
+from engine.front.errors import RequestError
+from engine.release import versions
+from engine.release.deployment import OPERATOR, Candidate, Deployment
+from engine.release.history import Point
+from engine.release.state import PRIOR_RELEASE, Event, Plan, Seat, Stage, Version
+from graphs.errors import UserError
+
+_PATIENCE_SECONDS = 5  # for a core that is being replaced; then its last reading must do
+
+
+class _Order(msgspec.Struct, frozen=True, tag_field="action", forbid_unknown_fields=True):
+    pass
+
+
+class Look(_Order, frozen=True, tag="status"):
+    history_since: float | None = None  # None asks for no history
+
+
+class Speculation(_Order, frozen=True, tag="speculation"):
+    enabled: bool
+
+
+class Deploy(_Order, frozen=True, tag="deploy"):
+    release: Annotated[str, msgspec.Meta(max_length=4096, pattern=r"^[^\x00]+$")]
+    plan: Plan = Plan()
+    kv_tokens: Annotated[int, msgspec.Meta(ge=1, le=2**40)] | None = None
+
+
+class Promote(_Order, frozen=True, tag="promote"):
+    force: bool = False
+
+
+class Rollback(_Order, frozen=True, tag="rollback"):
+    """With no level, it ends the deploy that is under way, or else goes to TARGET_ONLY."""
+
+    to: Literal[
+        "DRAINING", "TARGET_ONLY", "PROPOSER_QUIESCED", "UNLOADED", "PRIOR_RELEASE", None
+    ] = None
+
+
+Order = Look | Speculation | Deploy | Promote | Rollback
+
+
+class Progress(msgspec.Struct, frozen=True):
+    seat: Seat
+    stage: Stage
+    done: int
+    bound: int
+    verdict: str | None
+    slowdown: float | None  # the canary's time a token, over the active release's
+
+
+class Status(msgspec.Struct, frozen=True):
+    active: Seat
+    deploy: Progress | None
+    prior: list[Version]
+    retiring: int  # cores that still finish their requests
+    epoch: int
+    restarts: int
+    journal: str | None
+    journal_error: str | None
+    stats: Stats | None  # of the core that gets most requests, as is the next
+    decision: Decision | None
+    events: list[Event]
+    history: list[Point]
+
+
+async def carry_out(deployment: Deployment, order: Order, operator: bool) -> Status:
+    if isinstance(order, Look):
+        return await _status(deployment, order.history_since)
+    if not operator:
+        raise RequestError("forbidden", "this needs the operator's key")
+    try:
+        await asyncio.shield(deployment.spawn(_obey(deployment, order)))
+    except (UserError, OSError) as error:
+        raise RequestError("refused", str(error)) from error
+    return await _status(deployment, None)
+
+
+async def _obey(deployment: Deployment, order: Speculation | Deploy | Promote | Rollback) -> None:
+    if isinstance(order, Deploy):
+        active = deployment.active.version
+        version = await asyncio.to_thread(versions.to_deploy, order.release, active)
+        await deployment.deploy(replace(version, kv_tokens=order.kv_tokens), order.plan)
+    elif isinstance(order, Promote):
+        deployment.promote(order.force)
+    elif isinstance(order, Speculation) and order.enabled:
+        await deployment.enable()
+    elif isinstance(order, Speculation):
+        deployment.withdraw(Level.TARGET_ONLY)
+    elif deployment.candidate and order.to in (None, PRIOR_RELEASE):
+        deployment.abort(OPERATOR)
+    elif order.to == PRIOR_RELEASE:
+        await deployment.go_back()
+    else:
+        deployment.withdraw(Level(order.to or Level.TARGET_ONLY))
+
+
+async def _status(deployment: Deployment, history_since: float | None) -> Status:
+    live, journal = deployment.serving, deployment.journal
+    with contextlib.suppress(TimeoutError):
+        await asyncio.wait_for(live.read(), _PATIENCE_SECONDS)
+    since = math.inf if history_since is None else history_since
+    return Status(
+        active=deployment.active.seat,
+        deploy=_progress(deployment.candidate) if deployment.candidate else None,
+        prior=deployment.prior,
+        retiring=len(deployment.retiring),
+        epoch=deployment.epoch,
+        restarts=deployment.restarts,
+        journal=str(journal.path) if journal.path else None,
+        journal_error=journal.error,
+        stats=live.stats,
+        decision=live.decision,
+        events=list(journal.events),
+        history=[point for point in deployment.history if point.time > since],
+    )
+
+
+def _progress(candidate: Candidate) -> Progress:
+    live, rollout = candidate
+    slower = math.exp(found[0]) if (found := rollout.slowdown()) else None
+    return Progress(live.seat, rollout.stage, rollout.done, rollout.bound, rollout.verdict, slower)

@@ -1,0 +1,74 @@
+"""Repeats requests on a new release, whose answers are compared and then thrown away."""
+
+from collections.abc import Callable
+
+from engine.core.messages import Emitted, Failed, Submit
+from engine.front.cores import Listener, Route
+from engine.release.state import Cause
+from graphs.sampling import LEAST_TEMPERATURE
+from plugins.records import Status
+
+MOST_AT_ONCE = 2  # so that the copies take little from those who wait for an answer
+
+
+class Shadow:
+    def __init__(
+        self, route: Route, same_tokens: bool, judge: Callable[[Cause | None], None]
+    ) -> None:
+        """`judge` hears of each pair that ends: what was wrong, or None."""
+        self.route, self.same_tokens, self.judge = route, same_tokens, judge
+        self.pairs: set[Pair] = set()
+
+    def copy(self, submit: Submit, listener: Listener) -> "Pair | None":
+        if submit.script or len(self.pairs) >= MOST_AT_ONCE:
+            return None
+        self.pairs.add(pair := Pair(self, submit, listener))
+        return pair
+
+
+class Pair:
+    def __init__(self, shadow: Shadow, submit: Submit, listener: Listener) -> None:
+        self._shadow, self._listener, sampling = shadow, listener, submit.sampling
+        # Under the rejection verifier the tokens depend on the drafts, and so on the release.
+        repeatable = not sampling.rejection or sampling.temperature < LEAST_TEMPERATURE
+        self._compared = shadow.same_tokens and repeatable
+        self._real: list[int] = []
+        self._copy: list[int] = []
+        self._real_ended = self._copy_ended = self._void = self._broken = False
+        self._key = shadow.route.submit(submit, self._hear_copy)
+
+    def hear(self, event: Emitted | Failed) -> None:
+        if isinstance(event, Failed) or event.status == Status.BROKEN:
+            self._void = True
+        else:
+            self._real += event.tokens
+        self._listener(event)
+
+    def end(self) -> None:
+        """The real request is over, perhaps early. The copy goes as far as it went."""
+        self._real_ended = True
+        self._settle()
+
+    def _hear_copy(self, event: Emitted | Failed) -> None:
+        if isinstance(event, Failed):
+            self._copy_ended = self._void = True  # refused, or lost in a crash that is reported
+        else:
+            self._copy += event.tokens
+            self._copy_ended, self._broken = bool(event.status), event.status == Status.BROKEN
+        self._settle()
+
+    def _settle(self) -> None:
+        caught_up = self._copy_ended or len(self._copy) >= len(self._real)
+        if not (self._real_ended and caught_up and self in self._shadow.pairs):
+            return
+        self._shadow.pairs.remove(self)
+        self._shadow.route.cancel(self._key)
+        if self._real and not self._void:
+            self._shadow.judge(self._fault())
+
+    def _fault(self) -> Cause | None:
+        if self._broken and len(self._copy) < len(self._real):
+            return Cause("shadow_error", "a copy of a good request met non-finite logits", 1, 0)
+        if self._compared and self._copy[: len(self._real)] != self._real:
+            return Cause("shadow_mismatch", "a copy of a request got other tokens", 1, 0)
+        return None

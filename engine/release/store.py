@@ -1,0 +1,212 @@
+"""Releases on disk. Each is a bundle with one derived set and profile, a policy, and evidence."""
+
+import contextlib
+import hashlib
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from engine.release.evidence import FORMAT_VERSION as EVIDENCE_VERSION
+from engine.release.evidence import Evidence, Kind, Subject, subject_of
+from graphs import priors
+from graphs.bundle import MANIFEST, RELEASE, Bundle, engine_version
+from graphs.derived import locate, origin_here
+from graphs.errors import UserError
+from graphs.prepared import is_prepared, prepare, record_paths
+from graphs.storage import (
+    FileEntry,
+    check_files,
+    list_files,
+    read_record,
+    staged_folder,
+    write_record,
+)
+
+FORMAT_VERSION = 1
+DEFAULT_STORE = Path("releases")
+SHORT = 12  # digits of an id that name its folder
+_ID = "release.id"  # the hash of the manifest's bytes
+_SMALL = 1 << 20  # files up to this size are hashed whenever a release is opened
+_REMEDY = "copy the release again, or create another"
+_DIFFERENCES = {
+    "bundle": "another bundle",
+    "derived": "other code or another kind of hardware",
+    "check": "another self-check",
+    "profile": "another profile",
+    "priors": "other acceptance priors",
+    "threads": "another number of threads",
+}
+
+
+class Finding(msgspec.Struct, frozen=True):
+    kind: Kind
+    file: str
+    summary: str
+
+
+class ReleaseManifest(msgspec.Struct, frozen=True):
+    format_version: int
+    built_by: str
+    parent: str | None
+    policy: str
+    subject: Subject
+    machine: str
+    promise: str
+    evidence: list[Finding]
+    files: dict[str, FileEntry]  # all but this manifest and its hash
+
+
+class Release(NamedTuple):
+    path: Path
+    id: str
+    manifest: ReleaseManifest
+
+
+def open_release(path: Path) -> Release:
+    if not (path / RELEASE).is_file():
+        raise UserError(f"{path} is not a release; `engine release create` makes one of a bundle")
+    manifest = read_record(path / RELEASE, ReleaseManifest, FORMAT_VERSION, _REMEDY)
+    found = _hash(path / RELEASE)
+    if not (path / _ID).is_file() or (path / _ID).read_bytes() != f"{found}\n".encode():
+        raise UserError(f"{path / RELEASE} does not match {_ID}; {_REMEDY}")
+    for name, entry in manifest.files.items():
+        check_files(path, {name: entry}, _REMEDY, hashes=entry.size <= _SMALL)
+    return Release(path, found, manifest)
+
+
+def verify(release: Release) -> None:
+    """Finds any byte that was changed, added or taken away."""
+    path, files = release.path, release.manifest.files
+    present = {one.relative_to(path).as_posix() for one in path.rglob("*") if one.is_file()}
+    if extra := sorted(present - {*files, RELEASE, _ID}):
+        raise UserError(f"{path / extra[0]} is no part of the release; remove it")
+    check_files(path, files, _REMEDY, hashes=True)
+
+
+def holds_here(release: Release, threads: int) -> bool:
+    """Whether this code, processor and number of threads are those that the evidence is about."""
+    bundle, subject = Bundle(release.path), release.manifest.subject
+    origin = origin_here(bundle)
+    machine = record_paths(bundle, origin, threads)[0]
+    return (origin.key, machine, threads) == (
+        subject.derived,
+        release.manifest.machine,
+        subject.threads,
+    )
+
+
+def folders(store: Path) -> list[Path]:
+    """The oldest first."""
+    found = sorted(store.glob(f"[!.]*/{RELEASE}"), key=lambda path: path.stat().st_mtime)
+    return [path.parent for path in found]
+
+
+def find(name: str, store: Path) -> Release:
+    """By its folder, or by the beginning of its id."""
+    if name and Path(name).is_dir():
+        return open_release(Path(name))
+    matches = [one for one in folders(store) if name and one.name.startswith(name[:SHORT])]
+    if len(matches) > 1:
+        raise UserError(
+            f"{len(matches)} releases in {store} begin with {name}; give more of the id"
+        )
+    if not matches or not (release := open_release(matches[0])).id.startswith(name):
+        raise UserError(f"there is no release {name[:100]!r}, as a folder or in {store}")
+    return release
+
+
+def read_evidence(bundle: Bundle, path: Path) -> Evidence:
+    """Refuses what failed, and what was found about anything but this bundle as it now stands."""
+    remedy = "give the JSON report of `engine eval` or `engine faults`"
+    evidence = read_record(path, Evidence, EVIDENCE_VERSION, remedy)
+    if not evidence.passed:
+        raise UserError(f"{path} did not pass ({evidence.summary}), so it cannot back a release")
+    theirs = evidence.subject
+    if theirs.bundle != bundle.manifest.id:
+        raise _foreign(path, "bundle")
+    if not is_prepared(bundle, theirs.threads):
+        raise _foreign(path, "derived")
+    _require_same(path, theirs, subject_of(bundle, prepare(bundle, theirs.threads)))
+    return evidence
+
+
+def create(bundle: Bundle, reports: Sequence[Path], parent: Release | None, store: Path) -> Release:
+    found = {path: read_evidence(bundle, path) for path in reports}
+    policies = {one.policy for one in found.values() if one.kind == "evaluation"}
+    if len(policies) != 1 or not any(one.kind == "faults" for one in found.values()):
+        raise UserError("a release needs a fault report, and evaluations that all judge one policy")
+    subject = found[reports[0]].subject
+    for path, evidence in found.items():
+        _require_same(path, evidence.subject, subject)
+    bundle.verify()
+    check = prepare(bundle, subject.threads).check
+    unnamed = store / f".new-{os.getpid()}"
+    with staged_folder(unnamed, replace=True) as stage:
+        _copy_bundle(bundle, subject, stage)
+        findings = {_copy_evidence(path, one, stage) for path, one in found.items()}
+        manifest = ReleaseManifest(
+            FORMAT_VERSION,
+            engine_version(),
+            parent.id if parent else None,
+            policies.pop(),
+            subject,
+            check.machine,
+            check.equality.promise,
+            sorted(findings, key=lambda one: one.file),
+            list_files(stage),
+        )
+        write_record(stage / RELEASE, manifest)
+        (stage / _ID).write_text(_hash(stage / RELEASE) + "\n")
+    final = store / _hash(unnamed / RELEASE)[:SHORT]
+    if final.exists():
+        shutil.rmtree(unnamed)  # the same release again
+    else:
+        unnamed.rename(final)
+    return open_release(final)
+
+
+def _foreign(path: Path, part: str) -> UserError:
+    return UserError(f"{path} is about {_DIFFERENCES[part]}; make it again with this bundle, here")
+
+
+def _require_same(path: Path, theirs: Subject, ours: Subject) -> None:
+    for part in _DIFFERENCES:
+        if getattr(theirs, part) != getattr(ours, part):
+            raise _foreign(path, part)
+
+
+def _copy_bundle(bundle: Bundle, subject: Subject, stage: Path) -> None:
+    _, check, profile = record_paths(bundle, origin_here(bundle), subject.threads)
+    derived, measured = Path("derived", subject.derived), Path("measured", subject.derived)
+    for name in (Path("source"), derived):
+        shutil.copytree(locate(bundle, name), stage / name, copy_function=_share)
+    (stage / measured).mkdir(parents=True)
+    for name in (Path(MANIFEST), measured / check.name, measured / profile.name, priors.FILE):
+        if (path := locate(bundle, name)).exists():
+            shutil.copyfile(path, stage / name)
+
+
+def _share(source: str, copy: str) -> None:
+    """Weights are linked where they can be. Nothing of ours writes into a file that exists."""
+    if Path(source).stat().st_size > _SMALL:
+        with contextlib.suppress(OSError):
+            os.link(source, copy)
+            return
+    shutil.copyfile(source, copy)
+
+
+def _copy_evidence(path: Path, evidence: Evidence, stage: Path) -> Finding:
+    name = f"evidence/{evidence.kind}-{_hash(path)[:SHORT]}.json"
+    (stage / "evidence").mkdir(exist_ok=True)
+    if not (stage / name).exists():
+        shutil.copyfile(path, stage / name)
+        (stage / name).chmod(0o444)
+    return Finding(evidence.kind, name, evidence.summary)
+
+
+def _hash(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()

@@ -1,0 +1,122 @@
+"""Which versions a server may run, and which it comes back to at a start."""
+
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from engine.core.messages import Level
+from engine.release import store
+from engine.release.journal import Journal
+from engine.release.state import Cause, Seat, State, Version
+from graphs.bundle import Bundle
+from graphs.derived import origin_here
+from graphs.errors import UserError
+from graphs.prepared import record_paths
+from graphs.storage import digest
+from graphs.textfiles import read_json_object
+
+UNPROVEN = Cause(
+    "evidence_not_for_here",
+    "the release was evaluated with other code, another processor or other threads",
+)
+
+
+def of_release(release: store.Release, threads: int | None = None) -> Version:
+    policy, subject = release.manifest.policy, release.manifest.subject
+    path = str(release.path.resolve())
+    return Version(path, release.id, True, policy, threads or subject.threads, subject.profile)
+
+
+def of_bundle(bundle: Bundle, policy: str, threads: int) -> Version:
+    path = record_paths(bundle, origin_here(bundle), threads)[2]
+    profile = digest(read_json_object(path)) if path.exists() else ""
+    return Version(str(bundle.path.resolve()), bundle.manifest.id, False, policy, threads, profile)
+
+
+def is_proven(version: Version) -> bool:
+    """Raises if what lies at its path is no longer that version."""
+    path = Path(version.path)
+    release = store.open_release(path) if version.released else None
+    if (release.id if release else Bundle(path).manifest.id) != version.id:
+        raise UserError(f"{path} no longer holds {version.id[: store.SHORT]}")
+    return release is None or store.holds_here(release, version.threads)
+
+
+def store_of(version: Version) -> Path:
+    return Path(version.path).parent if version.released else store.DEFAULT_STORE
+
+
+def to_deploy(name: str, active: Version) -> Version:
+    release = store.find(name, store_of(active))
+    if release.id == active.id:
+        raise UserError(f"{release.id[: store.SHORT]} is already serving")
+    store.verify(release)
+    version = of_release(release)
+    require_same_text(version, active)
+    if not is_proven(version):
+        raise UserError(f"{UNPROVEN.detail}; evaluate its bundle here, and create another")
+    return version
+
+
+def before(state: State) -> Version:
+    """What this server ran before its active version, or else that release's parent."""
+    active = state.active.version
+    if state.prior:
+        return state.prior[-1]
+    parent = active.released and store.open_release(Path(active.path)).manifest.parent
+    if not parent:
+        raise UserError("there is no prior release: none was replaced here, and none is its parent")
+    version = of_release(store.find(parent, store_of(active)))
+    require_same_text(version, active)
+    return version
+
+
+def require_same_text(new: Version, old: Version) -> None:
+    """One front serves both, so all that it knows of a bundle must be alike."""
+    ours, theirs = _text_side(new), _text_side(old)
+    for name in ours:
+        if ours[name] != theirs[name]:
+            raise UserError(f"{new.path} has another {name}, so it needs a server of its own")
+
+
+def _text_side(version: Version) -> dict[str, object]:
+    bundle = Bundle(Path(version.path))
+    return {
+        "tokenizer": (bundle.manifest.hashes.tokenizer, bundle.spec.vocab),
+        "chat template or other sampling defaults": bundle.text,
+        "--max-context": bundle.spec.max_context,
+    }
+
+
+def give_same_tokens(one: Version, other: Version) -> bool:
+    """If both are also `token-equal`."""
+    manifests = (Bundle(Path(version.path)).manifest for version in (one, other))
+    targets = {
+        (m.hashes.target_weights, m.hashes.target_config, m.source.backend) for m in manifests
+    }
+    return len(targets) == 1
+
+
+def resume(journal: Journal, given: Version) -> tuple[State, Cause]:
+    """The journal's state, unless the command line names a version that it does not know."""
+    state, cause = State(given.id, Seat(given)), Cause("started")
+    if (last := journal.state) and given.id in (last.origin, last.active.version.id):
+        state, cause = replace(last, origin=given.id), Cause("restarted")
+        if given.id == last.active.version.id:
+            state = replace(state, active=replace(last.active, version=given))
+    elif last:
+        state = replace(state, epoch=last.epoch)
+    if journal.torn:
+        # The lost record may have been the one that turned speculation off.
+        detail = "the journal's last record is damaged"
+        return _cautious(replace(state, trial=None)), Cause("journal_torn", detail)
+    # An operator who has already been told, and turned it on, is not overruled.
+    told = any(e.cause == UNPROVEN and e.release == state.active.version.id for e in journal.events)
+    if not is_proven(state.active.version) and not told:
+        return _cautious(state), UNPROVEN
+    return state, cause
+
+
+def _cautious(state: State) -> State:
+    level = max(state.active.level, Level.TARGET_ONLY, key=lambda one: one.depth)
+    return replace(state, active=Seat(state.active.version, level))
