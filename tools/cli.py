@@ -11,7 +11,7 @@ import click
 
 from graphs.errors import UserError
 
-_COMMANDS = ("build", "serve", "bench", "profile", "plan", "inspect", "selftest", "demo")
+_COMMANDS = ("build", "serve", "bench", "profile", "plan", "eval", "inspect", "selftest", "demo")
 
 
 class _Commands(click.Group):

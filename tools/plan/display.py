@@ -1,20 +1,10 @@
 """A plan as tables, and as a chart of latency against load."""
 
-import io
-import warnings
-from typing import Any
-
 import click
 
+from tools.drawing import svg_of
 from tools.plan.sweep import Curve, Plan, Point
 from tools.tables import print_table
-
-_STYLE: Any = {
-    "svg.fonttype": "none",
-    "text.parse_math": False,
-    "svg.hashsalt": "plan",
-    "font.size": 10,
-}
 
 
 def _load_name(plan: Plan) -> str:
@@ -68,13 +58,10 @@ def print_plan(plan: Plan) -> None:
 
 def draw(plan: Plan) -> bytes:
     """SVG. A hollow point is saturated: its latency grows with the length of the run."""
-    import matplotlib  # slow to import
-    from matplotlib.figure import Figure
+    from matplotlib.figure import Figure  # slow to import
     from matplotlib.ticker import LogLocator
 
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph")
-        figure = Figure(figsize=(9, 4), layout="constrained")
+    def paint(figure: Figure) -> None:
         means, tails = figure.subplots(1, 2, sharey=True)
         for curve in plan.curves:
             for axes, name in ((means, "mean"), (tails, "p99")):
@@ -92,6 +79,5 @@ def draw(plan: Plan) -> bytes:
         means.legend(frameon=False)
         model = "".join(filter(str.isprintable, plan.model))
         figure.suptitle(f"Simulated: {model}, {plan.arrivals} arrivals (hollow: saturated)")
-        svg = io.BytesIO()
-        figure.savefig(svg, format="svg", metadata=dict.fromkeys(["Date", "Creator"]))
-    return svg.getvalue()
+
+    return svg_of(paint, 9, 4)

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import TypeVar
 
 import numpy as np
 from msgspec.structs import replace
@@ -11,9 +12,10 @@ from tools.plan.recording import Script
 BURST = 8  # requests in a mean burst
 BURST_DUTY = 0.2  # the share of the time in which they arrive
 _FRESH_IDS = 1 << 20  # apart: no vocabulary is this large
+Item = TypeVar("Item")
 
 
-def dealt(scripts: Sequence[Script], count: int, random: np.random.Generator) -> list[Script]:
+def dealt(scripts: Sequence[Item], count: int, random: np.random.Generator) -> list[Item]:
     """Shuffled passes over the scripts, so that each is used about equally often."""
     passes = (random.permutation(len(scripts)) for _ in itertools.count())
     return [scripts[i] for i in itertools.islice(itertools.chain.from_iterable(passes), count)]

@@ -1,0 +1,1 @@
+"""Paired evaluation: a frozen experiment, its replays, and the gate that judges them."""

@@ -1,0 +1,105 @@
+"""All that is learnt from the calibration conversations, before any of the others is asked."""
+
+import itertools
+from collections.abc import Callable
+
+import msgspec
+
+from engine.core.loop import Core
+from graphs.backends import Progress
+from graphs.prepared import Profile
+from graphs.sampling import Sampling
+from graphs.spec import Bucket, Spec
+from tools.evaluation.design import SCHEDULE, Design
+from tools.evaluation.distribution import Distribution, fit_of, sampling_jobs
+from tools.evaluation.experiment import BASELINE
+from tools.evaluation.replay import Job, Replay, replay
+
+_CHECK_TOKENS = 24
+_TESTED_K = 3  # or the nearest that was built: deep enough for drafts, redraws and bonus tokens
+
+
+class Cell(msgspec.Struct, frozen=True):
+    batch: int
+    k: int
+    round_ms: float  # by the profile
+    tokens_per_s: float  # predicted from that, and from the calibration's acceptance
+
+
+class Calibration(msgspec.Struct, frozen=True):
+    policies: list[str]  # this and the next as `--policy` takes them
+    candidate: str
+    capacity: float | None  # the baseline's, in requests a second, if a load needs it
+    surface: list[Cell]
+    greedy: dict[str, Replay]  # by policy, to be compared whatever the experiment's sampling
+    distributions: list[Distribution]
+
+
+def calibrate(
+    design: Design,
+    new_core: Callable[[str], Core],
+    sampling: Sampling,
+    spec: Spec,
+    profile: Profile,
+    progress: Progress,
+) -> Calibration:
+    experiment, stage = design.experiment, "Calibrating"
+    prompts = [conversation[0] for conversation in design.split.calibration]
+
+    def jobs(count: int) -> list[Job]:
+        seeded = (msgspec.structs.replace(sampling, seed=seed) for seed in range(count))
+        return [*map(Job, itertools.cycle(prompts), seeded)]
+
+    progress(stage, 0, 4)
+    deepest = replay(new_core(f"fixed:{spec.ks[-1]}"), jobs(min(len(prompts), 8)), spec.slots)
+    surface = _surface(spec, profile, deepest)
+    chosen = {SCHEDULE: best_schedule(surface)}
+    policies = list(dict.fromkeys(chosen.get(name, name) for name in design.policies))
+
+    progress(stage, 1, 4)
+    capacity = None
+    if any(load.utilisation for load in experiment.loads):
+        busy = replay(new_core(BASELINE), jobs(2 * spec.slots), spec.slots)
+        capacity = len(busy.outcomes) / busy.seconds
+
+    progress(stage, 2, 4)
+    plain = Sampling(max_tokens=_CHECK_TOKENS, logprobs=sampling.logprobs)
+    checks = [Job(prompt, plain) for prompt in prompts[:2]]
+    greedy = {policy: replay(new_core(policy), checks) for policy in policies}
+
+    progress(stage, 3, 4)
+    # A bounded bundle's sampled answers may part anywhere, so only this can vouch for their draws.
+    unproven = sampling.logprobs and sampling.temperature and not sampling.rejection
+    tested = f"fixed:{min(spec.ks[1:], key=lambda k: abs(k - _TESTED_K))}"
+    tokens, distributions = experiment.gate.distribution_tokens, []
+    for verifier in ["rejection", "coupled"] if unproven else ["rejection"]:
+        rejection = verifier == "rejection"
+        draws = sampling_jobs(prompts, tokens, rejection, experiment.seed, spec.max_context)
+        distributions.append(fit_of(verifier, replay(new_core(tested), draws, spec.slots)))
+    progress(stage, 4, 4)
+    candidate = chosen.get(experiment.candidate, experiment.candidate)
+    return Calibration(policies, candidate, capacity, surface, greedy, distributions)
+
+
+def _surface(spec: Spec, profile: Profile, deepest: Replay) -> list[Cell]:
+    turns = sum(len(outcome.sizes) for outcome in deepest.outcomes)
+    context, cells = min(profile.context, spec.max_context), []
+    for batch, k in itertools.product(spec.batches, spec.ks):
+        cost = profile.surface.costs[Bucket(batch, k, bool(k and spec.draft)).name]
+        ms = cost.ms(batch * (k + 1), batch * context)
+        tokens = batch * (1 + sum(deepest.accepted[:k]) / turns)
+        cells.append(Cell(batch, k, ms, 1000 * tokens / ms))
+    return cells
+
+
+def best_schedule(surface: list[Cell]) -> str:
+    """Each batch size gets the K that promises it most."""
+    ranges: list[tuple[int, int, int]] = []
+    for batch, cells in itertools.groupby(surface, key=lambda cell: cell.batch):
+        k = max(cells, key=lambda cell: cell.tokens_per_s).k
+        first = ranges[-1][1] + 1 if ranges else 1
+        if ranges and ranges[-1][2] == k:
+            first = ranges.pop()[0]
+        ranges.append((first, batch, k))
+    parts = (f"{first}-{last}={k}" if first < last else f"{last}={k}" for first, last, k in ranges)
+    return "schedule:" + ",".join(parts)

@@ -1,0 +1,196 @@
+"""Judges an experiment: correctness first, then timeouts, goodput and the tail."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Literal
+
+import msgspec
+import numpy as np
+
+from tools.evaluation.calibration import Calibration
+from tools.evaluation.correctness import Agreement, Standard
+from tools.evaluation.distribution import Distribution
+from tools.evaluation.experiment import BASELINE, Experiment
+from tools.evaluation.inference import Bootstrap, holm
+from tools.evaluation.replay import Replay, Trial
+
+Endpoint = Literal["goodput", "p99 TPOT"]
+_BETTER: dict[Endpoint, int] = {"goodput": 1, "p99 TPOT": -1}  # the sign of an improvement
+_WIDEST = 20.0  # the log of a ratio past which a bound says nothing
+
+
+class Effect(msgspec.Struct, frozen=True):
+    """A policy over the baseline: the geometric mean of the blocks' ratios."""
+
+    policy: str
+    endpoint: Endpoint
+    ratio: float
+    low: float  # with the next, a 95% interval for this effect alone
+    high: float
+    bound: float  # one-sided, at the level that Holm's procedure held it to
+    margin: float
+    p_value: float  # adjusted
+    shown: bool  # whether the bound clears the margin
+    blocks: list[float]
+
+
+class Clause(msgspec.Struct, frozen=True):
+    name: str
+    met: bool
+    finding: str
+
+
+class Verdict(msgspec.Struct, frozen=True):
+    clauses: list[Clause]
+    agreement: Agreement
+    effects: list[Effect]  # none before the horizon
+
+    @property
+    def passed(self) -> bool:
+        return all(clause.met for clause in self.clauses)
+
+
+class Checker:
+    """The clauses that may stop a run early."""
+
+    def __init__(self, experiment: Experiment, bounded: bool, calibration: Calibration) -> None:
+        self._gate, self._bounded = experiment.gate, bounded
+        self._distributions = calibration.distributions
+        greedy: Standard = "greedy" if bounded else "equal"
+        self._standard: Standard = "near" if bounded and experiment.temperature else greedy
+        if experiment.verifier == "rejection":
+            self._standard = "none"
+        self.agreement, self._bound = Agreement(), self._gate.max_logprob_difference
+        self.agreement.compare("calibration", calibration.greedy, greedy, self._bound)
+
+    def add(self, trial: Trial) -> None:
+        where = f"block {trial.block + 1}, load {trial.load + 1}"
+        self.agreement.compare(where, trial.replays, self._standard, self._bound)
+
+    @property
+    def failed(self) -> bool:
+        return not all(clause.met for clause in self.clauses())
+
+    def clauses(self) -> list[Clause]:
+        return [self._answers(), *map(self._distribution, self._distributions)]
+
+    def _answers(self) -> Clause:
+        found = self.agreement
+        if found.failures:
+            return Clause("answers", False, f"{found.failures} wrong; {found.faults[0]}")
+        compared = f"{found.tokens:,} tokens of {found.answers:,} answers"
+        if self._standard == "none":
+            compared += ", greedy and untimed,"
+        if not self._bounded:
+            return Clause("answers", True, f"{compared} equal the baseline's")
+        finding = (
+            f"{compared} have logprobs within {found.largest_logprob_difference:.3g} of the "
+            f"baseline's ({self._bound:g} allowed); {found.parted} answers parted from it"
+        )
+        return Clause("answers", True, finding)
+
+    def _distribution(self, test: Distribution) -> Clause:
+        level = self._gate.distribution_level
+        finding = (
+            f"p = {test.p_value:.2g} over {test.tokens:,} tokens, with {test.rejected:,} of "
+            f"{test.drafts:,} drafts rejected; must be above {level:g}"
+        )
+        if test.impossible:
+            finding = f"{test.impossible} of {test.tokens:,} tokens could not be the target's"
+        return Clause(f"{test.verifier} distribution", test.p_value > level, finding)
+
+
+def judge(
+    experiment: Experiment, bounded: bool, calibration: Calibration, trials: Sequence[Trial]
+) -> Verdict:
+    checker = Checker(experiment, bounded, calibration)
+    for trial in trials:
+        checker.add(trial)
+    clauses, horizon = checker.clauses(), experiment.blocks * len(experiment.loads)
+    if len(trials) < horizon:
+        finding = f"stopped after {len(trials)} of {horizon} trials, so speed is not judged"
+        return Verdict([*clauses, Clause("horizon", False, finding)], checker.agreement, [])
+    effects = _effects(experiment, calibration.policies, trials)
+    clauses.append(_timeouts(experiment, calibration.candidate, trials))
+    clauses += [_clause(effect) for effect in effects if effect.policy == calibration.candidate]
+    return Verdict(clauses, checker.agreement, effects)
+
+
+def _timeouts(experiment: Experiment, candidate: str, trials: Sequence[Trial]) -> Clause:
+    """The tail is of completed requests, so without this a policy could improve it by failing."""
+    primary = [trial.replays for trial in trials if experiment.loads[trial.load].primary]
+    ours, theirs = (sum(one[name].timeouts for one in primary) for name in (candidate, BASELINE))
+    requests = sum(len(one[BASELINE].outcomes) for one in primary)
+    allowed = theirs + experiment.gate.max_extra_timeouts
+    finding = f"{ours} of {requests:,} requests, and the baseline {theirs}; at most {allowed}"
+    return Clause("timeouts", ours <= allowed, finding)
+
+
+def _clause(effect: Effect) -> Clause:
+    sure, needed = ("least", "above") if _BETTER[effect.endpoint] > 0 else ("most", "below")
+    finding = (
+        f"{effect.ratio:.3f} times the baseline's, and at {sure} {effect.bound:.3f}; "
+        f"must be {needed} {effect.margin:g}"
+    )
+    return Clause(effect.endpoint, effect.shown, finding)
+
+
+def _effects(experiment: Experiment, policies: list[str], trials: Sequence[Trial]) -> list[Effect]:
+    """The family is every policy at both endpoints. Signs are turned so that more is better."""
+    gate = experiment.gate
+    margins = {"goodput": 1 + gate.min_goodput_gain, "p99 TPOT": 1 + gate.max_p99_tpot_rise}
+    logs = {policy: _by_block(experiment, policy, trials) for policy in policies}
+    family = [
+        (policy, endpoint, sign, sign * (logs[policy][endpoint] - logs[BASELINE][endpoint]))
+        for policy in policies
+        if policy != BASELINE
+        for endpoint, sign in _BETTER.items()
+    ]
+    bootstraps = [Bootstrap(gains) for *_, gains in family]
+    p_values = [
+        bootstrap.p_above(sign * math.log(margins[endpoint]))
+        for bootstrap, (_, endpoint, sign, _) in zip(bootstraps, family, strict=True)
+    ]
+    effects = []
+    rows = zip(family, bootstraps, holm(p_values, gate.level), strict=True)
+    for (policy, endpoint, sign, gains), found, (p_value, level) in rows:
+        ends = [found.lower_bound(0.025), found.upper_bound(0.025)][::sign]
+        figures = _ratios(sign, [found.mean, *ends, found.lower_bound(level)])
+        ratio, low, high, bound = figures
+        margin, shown, blocks = margins[endpoint], p_value <= gate.level, _ratios(sign, gains)
+        effects.append(
+            Effect(policy, endpoint, ratio, low, high, bound, margin, p_value, shown, blocks)
+        )
+    return effects
+
+
+def _ratios(sign: int, gains: Sequence[float] | np.ndarray) -> list[float]:
+    return [math.exp(max(-_WIDEST, min(sign * gain, _WIDEST))) for gain in gains]
+
+
+def _by_block(
+    experiment: Experiment, policy: str, trials: Sequence[Trial]
+) -> dict[Endpoint, np.ndarray]:
+    """The log of each endpoint in each block, over all of the block's primary loads."""
+    blocks: dict[int, list[Replay]] = defaultdict(list)
+    for trial in trials:
+        if experiment.loads[trial.load].primary:
+            blocks[trial.block].append(trial.replays[policy])
+    return {
+        "goodput": np.log([_goodput(block) for block in blocks.values()]),
+        "p99 TPOT": np.log([_tail(block, experiment.timeout_s) for block in blocks.values()]),
+    }
+
+
+def _goodput(replays: list[Replay]) -> float:
+    """A block with nothing completed counts one token, so that it stays in the mean."""
+    return max(sum(one.useful_tokens for one in replays), 1) / sum(one.seconds for one in replays)
+
+
+def _tail(replays: list[Replay], timeout: float) -> float:
+    """If no answer was completed the timeout stands in. One of a single chunk has no TPOT."""
+    done = [trace for one in replays for trace in one.completed]
+    if paces := [trace.decode_seconds / trace.decoded for trace in done if trace.decoded]:
+        return float(np.percentile(paces, 99))
+    return max((t.times[-1] - t.submitted) / len(t.tokens) for t in done) if done else timeout

@@ -1,0 +1,116 @@
+"""Runs what an experiment still lacks, a trial at a time, and keeps each as it ends."""
+
+import contextlib
+import itertools
+import time
+
+import numpy as np
+from msgspec.structs import replace
+
+from engine.control.names import make_policy
+from engine.core.loop import Core
+from graphs.backends import Progress
+from graphs.bundle import Bundle
+from graphs.prepared import Prepared
+from graphs.runner import Runner
+from graphs.sampling import LEAST_TEMPERATURE, Sampling
+from tools.evaluation.calibration import Calibration, calibrate
+from tools.evaluation.correctness import TOP_LOGPROBS
+from tools.evaluation.design import Design
+from tools.evaluation.gate import Checker
+from tools.evaluation.replay import Job, Trial, replay
+from tools.evaluation.store import Store
+
+
+class Run:
+    def __init__(self, design: Design, bundle: Bundle, prepared: Prepared, store: Store) -> None:
+        self.design, self.prepared, self.store = design, prepared, store
+        self.bounded = prepared.check.equality.promise == "bounded"
+        experiment = design.experiment
+        self._sampling = Sampling(
+            max_tokens=experiment.max_tokens,
+            stop_tokens=bundle.text.eos_tokens,
+            temperature=experiment.temperature * (experiment.temperature >= LEAST_TEMPERATURE),
+            top_p=experiment.top_p,
+            logprobs=TOP_LOGPROBS if self.bounded else None,
+            rejection=experiment.verifier == "rejection",
+        )
+        self._runner: Runner | None = None
+        self.places = [*itertools.product(range(experiment.blocks), range(len(experiment.loads)))]
+        self.calibration = store.read("calibration", Calibration)
+        kept = (store.read(_name(*place), Trial) for place in self.places)
+        self.trials = [trial for trial in kept if trial]
+
+    def advance(self, progress: Progress, seconds: float) -> bool:
+        """False if the time ran out first. A wrong answer ends the run, and speed never does."""
+        deadline = time.monotonic() + seconds
+        with contextlib.closing(self):
+            calibration = self.calibration or self._calibrate(progress)
+            checker = Checker(self.design.experiment, self.bounded, calibration)
+            for trial in self.trials:
+                checker.add(trial)
+            done = {(trial.block, trial.load) for trial in self.trials}
+            for place in (place for place in self.places if place not in done):
+                if checker.failed:
+                    break
+                progress("Replaying", len(self.trials), len(self.places))
+                trial = self._trial(calibration, *place)
+                self.store.write(_name(*place), trial)
+                self.trials.append(trial)
+                checker.add(trial)
+                progress("Replaying", len(self.trials), len(self.places))
+                if time.monotonic() > deadline:
+                    break
+        self.trials.sort(key=lambda trial: (trial.block, trial.load))
+        return checker.failed or len(self.trials) == len(self.places)
+
+    def rate(self, load: int) -> float:
+        """Requests a second, of a load that is not closed."""
+        assert self.calibration
+        asked, capacity = self.design.experiment.loads[load], self.calibration.capacity
+        if asked.utilisation and capacity:
+            return asked.utilisation * capacity
+        return asked.rate or self.design.workloads[load].own_rate
+
+    def close(self) -> None:
+        if self._runner:
+            self._runner.device.close()
+            self._runner = None
+
+    def _calibrate(self, progress: Progress) -> Calibration:
+        spec, profile = self.prepared.recipe.spec, self.prepared.profile
+        found = calibrate(self.design, self._new_core, self._sampling, spec, profile, progress)
+        self.store.write("calibration", found)
+        self.calibration = found
+        return found
+
+    def _trial(self, calibration: Calibration, block: int, load: int) -> Trial:
+        experiment, rate = self.design.experiment, self.rate(load)
+        jobs = [
+            Job(
+                self.design.split.evaluation[one.conversation][one.turn],
+                replace(self._sampling, seed=one.seed, max_tokens=one.max_tokens),
+                one.arrival / rate,
+            )
+            for one in self.design.workloads[load].blocks[block]
+        ]
+        order = list(calibration.policies)
+        np.random.default_rng([experiment.seed, 1 + block, load]).shuffle(order)
+        limits = experiment.loads[load].concurrency, experiment.timeout_s
+        replays = {policy: replay(self._new_core(policy), jobs, *limits) for policy in order}
+        return Trial(block, load, replays)
+
+    def _new_core(self, policy: str) -> Core:
+        """Each replay has its own, so that no block learns from another, nor from a resume."""
+        prepared, spec = self.prepared, self.prepared.recipe.spec
+        if self._runner is None:
+            self._runner = prepared.load(self.design.experiment.kv_tokens)
+            # Untimed, so that no policy pays for the first touch of memory.
+            warm_up = Job(self.design.split.calibration[0][0], Sampling(max_tokens=16))
+            replay(self._new_core(f"fixed:{spec.ks[-1]}"), [warm_up] * spec.slots)
+        made = make_policy(policy, spec, prepared.profile.surface, prepared.priors)
+        return Core(self._runner, made)
+
+
+def _name(block: int, load: int) -> str:
+    return f"block-{block + 1:04}-load-{load + 1}"
