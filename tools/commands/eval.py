@@ -42,7 +42,7 @@ _File = click.Path(path_type=Path, dir_okay=False)
     "--pause-after",
     type=Positive(),
     metavar="SECONDS",
-    help="Stop at the first trial's end after this long. The same command resumes.",
+    help="Begin no trial after this long. The same command resumes.",
 )
 @threads_flag
 def eval(

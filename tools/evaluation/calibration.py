@@ -1,11 +1,13 @@
 """All that is learnt from the calibration conversations, before any of the others is asked."""
 
 import itertools
+import math
 from collections.abc import Callable
 
 import msgspec
 
 from engine.core.loop import Core
+from engine.core.messages import Limits
 from graphs.backends import Progress
 from graphs.prepared import Profile
 from graphs.sampling import Sampling
@@ -17,6 +19,8 @@ from tools.evaluation.replay import Job, Replay, replay
 
 _CHECK_TOKENS = 24
 _TESTED_K = 3  # or the nearest that was built: deep enough for drafts, redraws and bonus tokens
+# A server lets the draft fall behind to keep a stream's gap. A check must have it in every round.
+_EAGER = Limits(max_gap_ms=math.inf, draft_prefill="always")
 
 
 class Cell(msgspec.Struct, frozen=True):
@@ -37,7 +41,7 @@ class Calibration(msgspec.Struct, frozen=True):
 
 def calibrate(
     design: Design,
-    new_core: Callable[[str], Core],
+    new_core: Callable[[str, Limits], Core],
     sampling: Sampling,
     spec: Spec,
     profile: Profile,
@@ -51,7 +55,8 @@ def calibrate(
         return [*map(Job, itertools.cycle(prompts), seeded)]
 
     progress(stage, 0, 4)
-    deepest = replay(new_core(f"fixed:{spec.ks[-1]}"), jobs(min(len(prompts), 8)), spec.slots)
+    core = new_core(f"fixed:{spec.ks[-1]}", _EAGER)
+    deepest = replay(core, jobs(min(len(prompts), 8)), spec.slots)
     surface = _surface(spec, profile, deepest)
     chosen = {SCHEDULE: best_schedule(surface)}
     policies = list(dict.fromkeys(chosen.get(name, name) for name in design.policies))
@@ -59,13 +64,13 @@ def calibrate(
     progress(stage, 1, 4)
     capacity = None
     if any(load.utilisation for load in experiment.loads):
-        busy = replay(new_core(BASELINE), jobs(2 * spec.slots), spec.slots)
+        busy = replay(new_core(BASELINE, Limits()), jobs(2 * spec.slots), spec.slots)
         capacity = len(busy.outcomes) / busy.seconds
 
     progress(stage, 2, 4)
     plain = Sampling(max_tokens=_CHECK_TOKENS, logprobs=sampling.logprobs)
     checks = [Job(prompt, plain) for prompt in prompts[:2]]
-    greedy = {policy: replay(new_core(policy), checks) for policy in policies}
+    greedy = {policy: replay(new_core(policy, _EAGER), checks) for policy in policies}
 
     progress(stage, 3, 4)
     # A bounded bundle's sampled answers may part anywhere, so only this can vouch for their draws.
@@ -75,7 +80,8 @@ def calibrate(
     for verifier in ["rejection", "coupled"] if unproven else ["rejection"]:
         rejection = verifier == "rejection"
         draws = sampling_jobs(prompts, tokens, rejection, experiment.seed, spec.max_context)
-        distributions.append(fit_of(verifier, replay(new_core(tested), draws, spec.slots)))
+        drawn = replay(new_core(tested, _EAGER), draws, spec.slots)
+        distributions.append(fit_of(verifier, drawn))
     progress(stage, 4, 4)
     candidate = chosen.get(experiment.candidate, experiment.candidate)
     return Calibration(policies, candidate, capacity, surface, greedy, distributions)

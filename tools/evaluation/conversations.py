@@ -25,9 +25,9 @@ class Split(NamedTuple):
 
 def read_split(path: Path, bundle: Bundle, experiment: Experiment) -> Split:
     spec, longest = bundle.spec, bundle.spec.max_context - 1
-    if experiment.max_prompt_tokens:
+    if experiment.max_prompt_tokens or not experiment.prompts:
         # A prompt past the context is then one more to leave out, and no mistake.
-        longest = min(longest, experiment.max_prompt_tokens)
+        longest = min(longest, experiment.max_prompt_tokens or longest)
         spec = msgspec.structs.replace(spec, max_context=2**31)
     prompts = read_prompts(path, Prompts(bundle), spec, None)
     lines = [

@@ -3,6 +3,7 @@
 from typing import Literal
 
 import msgspec
+import numpy as np
 
 from engine.core.messages import Logprob
 from tools.evaluation.experiment import BASELINE
@@ -68,13 +69,13 @@ class Agreement(msgspec.Struct):
 
 def _difference(ours: Logprob, truth: Logprob) -> float:
     """The least that two lists of likeliest tokens prove their distributions to differ by."""
-    largest = 0.0
+    gaps = [0.0]
     for one, other in ((ours, truth), (truth, ours)):
         known = dict(zip(other.top_tokens, other.top_logprobs, strict=True))
         for token, value in zip(one.top_tokens, one.top_logprobs, strict=True):
             # A token that is not listed is no likelier than the last that is.
-            largest = max(largest, value - known.get(token, other.top_logprobs[-1]))
-    return largest
+            gaps.append(value - known.get(token, other.top_logprobs[-1]))
+    return float(np.max(gaps))  # which, unlike `max`, keeps a NaN
 
 
 def _near_tie(token: int, truth: Logprob, bound: float) -> bool:

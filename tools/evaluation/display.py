@@ -45,7 +45,8 @@ def load_table(load: LoadReport) -> Table:
         ]
         for one in load.policies
     ]
-    rate = "" if load.arrivals == "closed" else f", {load.load:.3g} requests a second"
+    given = load.arrivals == "closed" or load.name.endswith("/s")
+    rate = "" if given else f", {load.load:.3g} requests a second"
     note = "exploratory" if load.primary else "exploratory, and not in the effects"
     return Table(f"{load.name.capitalize()}{rate} ({note})", header, rows)
 

@@ -42,6 +42,7 @@ class Replay(msgspec.Struct, frozen=True):
     reached: list[int] = []  # drafts whose turn came, by depth
     accepted: list[int] = []
     rounds: list[tuple[Bucket, int]] = []
+    preemptions: int = 0
 
     @property
     def completed(self) -> list[Trace]:
@@ -104,8 +105,9 @@ def replay(
                 outcomes[event.key].end = "broken"
     while not core.idle:  # a round may be queued for a request that timed out
         core.step()
-    counters = core.counters
-    return Replay(now, outcomes, counters.reached, counters.accepted, [*counters.rounds.items()])
+    counters, preemptions = core.counters, core.scheduler.preemptions
+    rounds = [*counters.rounds.items()]
+    return Replay(now, outcomes, counters.reached, counters.accepted, rounds, preemptions)
 
 
 def _record(outcome: Outcome, event: Emitted, now: float) -> None:

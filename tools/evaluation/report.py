@@ -23,6 +23,7 @@ class Served(msgspec.Struct, frozen=True):
     policy: str
     requests: int
     timeouts: int
+    preemptions: int
     goodput_tokens_per_s: float
     goodput_ratio: Ratio | None
     latency_ms: Percentiles | None  # this and the next two are of completed requests
@@ -120,6 +121,7 @@ def _served(policy: str, blocks: list[dict[str, Replay]]) -> Served:
         policy=policy,
         requests=sum(len(block[policy].outcomes) for block in blocks),
         timeouts=sum(block[policy].timeouts for block in blocks),
+        preemptions=sum(block[policy].preemptions for block in blocks),
         goodput_tokens_per_s=tokens / seconds,
         goodput_ratio=paired_ratio(ours, theirs) if comparable else None,
         latency_ms=_percentiles([t.times[-1] - t.submitted for t in done]),

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from engine.control.names import make_policy
 from engine.core.loop import Core
+from engine.core.messages import Limits
 from graphs.backends import Progress
 from graphs.bundle import Bundle
 from graphs.prepared import Prepared
@@ -43,7 +44,7 @@ class Run:
 
     def advance(self, progress: Progress, seconds: float) -> bool:
         """False if the time ran out first. A wrong answer ends the run, and speed never does."""
-        deadline = time.monotonic() + seconds
+        deadline, begun = time.monotonic() + seconds, self.calibration is None
         with contextlib.closing(self):
             calibration = self.calibration or self._calibrate(progress)
             checker = Checker(self.design.experiment, self.bounded, calibration)
@@ -51,16 +52,16 @@ class Run:
                 checker.add(trial)
             done = {(trial.block, trial.load) for trial in self.trials}
             for place in (place for place in self.places if place not in done):
-                if checker.failed:
+                # However short the time, a call gets one thing done.
+                if checker.failed or (begun and time.monotonic() > deadline):
                     break
+                begun = True
                 progress("Replaying", len(self.trials), len(self.places))
                 trial = self._trial(calibration, *place)
                 self.store.write(_name(*place), trial)
                 self.trials.append(trial)
                 checker.add(trial)
                 progress("Replaying", len(self.trials), len(self.places))
-                if time.monotonic() > deadline:
-                    break
         self.trials.sort(key=lambda trial: (trial.block, trial.load))
         return checker.failed or len(self.trials) == len(self.places)
 
@@ -96,11 +97,11 @@ class Run:
         ]
         order = list(calibration.policies)
         np.random.default_rng([experiment.seed, 1 + block, load]).shuffle(order)
-        limits = experiment.loads[load].concurrency, experiment.timeout_s
-        replays = {policy: replay(self._new_core(policy), jobs, *limits) for policy in order}
+        terms = experiment.loads[load].concurrency, experiment.timeout_s
+        replays = {policy: replay(self._new_core(policy), jobs, *terms) for policy in order}
         return Trial(block, load, replays)
 
-    def _new_core(self, policy: str) -> Core:
+    def _new_core(self, policy: str, limits: Limits | None = None) -> Core:
         """Each replay has its own, so that no block learns from another, nor from a resume."""
         prepared, spec = self.prepared, self.prepared.recipe.spec
         if self._runner is None:
@@ -109,7 +110,7 @@ class Run:
             warm_up = Job(self.design.split.calibration[0][0], Sampling(max_tokens=16))
             replay(self._new_core(f"fixed:{spec.ks[-1]}"), [warm_up] * spec.slots)
         made = make_policy(policy, spec, prepared.profile.surface, prepared.priors)
-        return Core(self._runner, made)
+        return Core(self._runner, made, limits=limits)
 
 
 def _name(block: int, load: int) -> str:
