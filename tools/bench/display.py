@@ -17,7 +17,7 @@ def _number(value: float | None, form: str = ".1f") -> str:
     return "-" if value is None else format(value, form)
 
 
-def _spread(times: Percentiles | None) -> str:
+def spread_text(times: Percentiles | None) -> str:
     if times is None:
         return "-"
     return " / ".join(
@@ -62,9 +62,9 @@ def _cells(arm: Figures) -> dict[tuple[str, str], str]:
     decode = {"decode, tokens/s": _number(arm.decode_tokens_per_s)}
     goodput = {"goodput, tokens/s": _number(arm.goodput_tokens_per_s)}
     rest = {
-        "TTFT ms, p50 / 95 / 99": _spread(arm.ttft_ms),
-        "ms a token": _spread(arm.time_per_token_ms),
-        "gap ms": _spread(arm.gap_ms),
+        "TTFT ms, p50 / 95 / 99": spread_text(arm.ttft_ms),
+        "ms a token": spread_text(arm.time_per_token_ms),
+        "gap ms": spread_text(arm.gap_ms),
         "tokens": str(arm.tokens),
     }
     if isinstance(arm, ArmReport):

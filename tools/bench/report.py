@@ -75,7 +75,7 @@ def _over(amount: float, base: float) -> float | None:
     return amount / base if base else None
 
 
-def _percentiles(seconds: Sequence[float]) -> Percentiles | None:
+def percentiles_ms(seconds: Sequence[float]) -> Percentiles | None:
     if not seconds:
         return None
     return Percentiles(*(1000 * np.percentile(seconds, [50, 95, 99])).round(3).tolist())
@@ -132,9 +132,11 @@ def figures_of(arm: Contender) -> Figures:
         concurrency=arm.concurrency,
         requests=len(traces),
         tokens=tokens,
-        ttft_ms=_percentiles([trace.times[0] - trace.submitted for trace in traces]),
-        time_per_token_ms=_percentiles([t.decode_seconds / t.decoded for t in traces if t.decoded]),
-        gap_ms=_percentiles([gap for trace in traces for gap in np.diff(trace.times)]),
+        ttft_ms=percentiles_ms([trace.times[0] - trace.submitted for trace in traces]),
+        time_per_token_ms=percentiles_ms(
+            [t.decode_seconds / t.decoded for t in traces if t.decoded]
+        ),
+        gap_ms=percentiles_ms([gap for trace in traces for gap in np.diff(trace.times)]),
         decode_tokens_per_s=decode_speed(traces),
         decode_tokens_per_s_by_category={
             category: decode_speed([t for t in traces if t.prompt.category == category])

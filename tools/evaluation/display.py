@@ -4,7 +4,7 @@ from collections import Counter
 
 import click
 
-from tools.bench.display import Table, _spread, ratio_text
+from tools.bench.display import Table, ratio_text, spread_text
 from tools.evaluation.experiment import BASELINE
 from tools.evaluation.report import LoadReport, Report, Speculation
 from tools.tables import print_table
@@ -41,7 +41,7 @@ def load_table(load: LoadReport) -> Table:
             f"{one.goodput_tokens_per_s:.1f}",
             ratio_text(one.goodput_ratio),
             f"{one.timeouts} of {one.requests}",
-            *map(_spread, (one.latency_ms, one.ttft_ms, one.tpot_ms)),
+            *map(spread_text, (one.latency_ms, one.ttft_ms, one.tpot_ms)),
         ]
         for one in load.policies
     ]

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from engine.release.evidence import Evidence
-from tools.bench.report import Percentiles, Ratio, _percentiles, paired_ratio
+from tools.bench.report import Percentiles, Ratio, paired_ratio, percentiles_ms
 from tools.evaluation.calibration import Cell
 from tools.evaluation.design import Manifest
 from tools.evaluation.distribution import Distribution
@@ -124,9 +124,9 @@ def _served(policy: str, blocks: list[dict[str, Replay]]) -> Served:
         preemptions=sum(block[policy].preemptions for block in blocks),
         goodput_tokens_per_s=tokens / seconds,
         goodput_ratio=paired_ratio(ours, theirs) if comparable else None,
-        latency_ms=_percentiles([t.times[-1] - t.submitted for t in done]),
-        ttft_ms=_percentiles([t.times[0] - t.submitted for t in done]),
-        tpot_ms=_percentiles([t.decode_seconds / t.decoded for t in done if t.decoded]),
+        latency_ms=percentiles_ms([t.times[-1] - t.submitted for t in done]),
+        ttft_ms=percentiles_ms([t.times[0] - t.submitted for t in done]),
+        tpot_ms=percentiles_ms([t.decode_seconds / t.decoded for t in done if t.decoded]),
     )
 
 
