@@ -1,0 +1,44 @@
+"""What `serve run` imports: the two deployments, and what each asks of Ray."""
+
+from typing import Any
+
+from ray import serve
+from ray.serve.config import RequestRouterConfig
+
+from engine.replicas.ingress import Ingress
+from engine.replicas.replica import Replica
+from engine.replicas.settings import Settings, read_settings
+from graphs.bundle import Bundle
+
+_ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
+_HEALTH = {"health_check_period_s": 2.0, "health_check_timeout_s": 10.0}
+
+
+def build(args: dict[str, Any]) -> serve.Application:
+    settings, bundle = read_settings(args)
+    shared: dict[str, Any] = {**_HEALTH, "graceful_shutdown_timeout_s": settings.drain_seconds}
+    replica = serve.deployment(Replica).options(
+        ray_actor_options=resources(settings, bundle),
+        # A batch, and as many again in the core's own queue, so that no slot waits for Ray.
+        max_ongoing_requests=2 * bundle.spec.slots,
+        max_queued_requests=settings.max_queue,
+        # A conversation goes to its own replica, or round the ring to the first that has room.
+        request_router_config=RequestRouterConfig(
+            request_router_class=_ROUTER, request_router_kwargs={"num_fallback_replicas": 1024}
+        ),
+        **shared,
+    )
+    ingress = serve.deployment(Ingress).options(
+        ray_actor_options={"num_cpus": 0},
+        max_ongoing_requests=settings.max_connections,
+        max_queued_requests=settings.max_connections,
+        **shared,
+    )
+    return ingress.bind(settings, bundle.manifest.id, replica.bind(settings, bundle.manifest.id))
+
+
+def resources(settings: Settings, bundle: Bundle) -> dict[str, int]:
+    """Ray shows a replica only its own GPU, and the core inherits that."""
+    if bundle.manifest.source.backend in ("cuda", "tensorrt"):
+        return {"num_cpus": 1, "num_gpus": 1}
+    return {"num_cpus": settings.threads}

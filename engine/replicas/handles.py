@@ -1,0 +1,129 @@
+"""The replicas, as the front's `Cores`. A request whose replica dies goes on at another."""
+
+import asyncio
+import contextlib
+import itertools
+from typing import Any, cast
+
+from msgspec.structs import replace
+from ray.exceptions import RayError
+from ray.serve.exceptions import BackPressureError, RayServeException
+from ray.serve.handle import DeploymentHandle, DeploymentResponseGenerator
+
+from engine.core.messages import AskDecisions, AskStats, Decisions, Emitted, Failed, Submit
+from engine.front.cores import Listener
+from engine.front.errors import RequestError
+from engine.replicas.replica import is_last
+from engine.replicas.reports import ANSWER_SECONDS, Report, Totals
+
+_FRUITLESS = 5  # replicas in a row that are lost under a request, with no token made
+_PAUSE_SECONDS = 0.2  # times the losses in a row: Ray's router learns of one a moment after us
+
+
+class Replicas:
+    def __init__(self, handle: DeploymentHandle[Any]) -> None:
+        self._handle, self._totals = handle, Totals()
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self.conversation = ""  # of the next route
+        # Never done: Ray goes on starting replicas.
+        self.lost: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+
+    @property
+    def restarts(self) -> int:
+        return self._totals.restarts
+
+    def route(self) -> "_Route":
+        options = {"method_name": "run", "session_id": self.conversation}
+        return _Route(self._handle.options(stream=True, **options))  # type: ignore[arg-type]
+
+    def set_speculation(self, enabled: bool) -> None:
+        """For those that run now. `user_config` reaches later ones too."""
+        task = asyncio.create_task(self._call_all("reconfigure", {"speculation": enabled}))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.remove)
+
+    def ask(self, question: AskStats | AskDecisions) -> "asyncio.Future[Any]":
+        return asyncio.create_task(self._ask(question))
+
+    async def _ask(self, question: AskStats | AskDecisions) -> Any:
+        reports = [r for r in await self._call_all("report", question) if isinstance(r, Report)]
+        if isinstance(question, AskDecisions):
+            return reports[0].answer if reports else Decisions([])
+        if stats := self._totals.update(reports):
+            return stats
+        raise RequestError("core_died", "no replica has answered yet; see `serve status`")
+
+    async def _call_all(self, method: str, argument: object) -> list[Any]:
+        try:
+            return await self._handle.broadcast(method, argument).results_async(
+                timeout_s=2 * ANSWER_SECONDS, return_exceptions=True
+            )
+        except (TimeoutError, RayServeException):
+            return []
+
+
+class _Route:
+    def __init__(self, handle: DeploymentHandle[Any]) -> None:
+        self._handle, self._keys = handle, itertools.count()
+        self._running: dict[int, _Relay] = {}
+
+    def submit(self, submit: Submit, listener: Listener) -> int:
+        key = next(self._keys)
+        self._running[key] = _Relay(self._handle, submit, listener)
+        return key
+
+    def cancel(self, key: int) -> None:
+        if relay := self._running.pop(key, None):
+            relay.cancel()
+
+
+class _Relay:
+    """Brings one request's events to its listener, from as many replicas as that takes."""
+
+    def __init__(self, handle: DeploymentHandle[Any], submit: Submit, listener: Listener) -> None:
+        self._handle, self._submit, self._listener = handle, submit, listener
+        self._output: list[int] = []
+        self._rounds, self._losses, self._over = 0, 0, False
+        self._task = asyncio.create_task(self._run())
+
+    def cancel(self) -> None:
+        if not self._over:
+            self._over = True
+            self._task.cancel()
+
+    async def _run(self) -> None:
+        while True:
+            try:
+                await self._follow_one()
+            except BackPressureError:
+                if not self._rounds:  # a stream that has begun waits for room
+                    self._tell(Failed(0, "queue_full", "the queue is full; try later"))
+            except (RayError, RayServeException) as error:
+                self._losses += 1
+                if self._losses == _FRUITLESS:
+                    reason = f"{_FRUITLESS} replicas in a row failed it: {type(error).__name__}"
+                    self._tell(Failed(0, "core_died", reason))
+            if self._over:
+                return
+            await asyncio.sleep(_PAUSE_SECONDS * max(1, self._losses))
+
+    async def _follow_one(self) -> None:
+        resumed = replace(self._submit, output=[*self._output], rounds=self._rounds)
+        stream = cast(DeploymentResponseGenerator[Any], self._handle.remote(resumed))
+        try:
+            async for events in stream:
+                for event in events:
+                    self._tell(event)
+        except asyncio.CancelledError:
+            with contextlib.suppress(RayError, RayServeException):  # of a call that had failed
+                stream.cancel()
+            raise
+
+    def _tell(self, event: Emitted | Failed) -> None:
+        if self._over:
+            return
+        self._over = is_last(event)
+        if isinstance(event, Emitted):
+            self._output += event.tokens
+            self._rounds, self._losses = self._rounds + 1, 0
+        self._listener(event)

@@ -1,0 +1,90 @@
+"""Our own front and routes, as a Serve deployment. It knows text, and holds what a resume needs."""
+
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ray.serve.handle import DeploymentHandle
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from engine.front.access import API_KEY, Keys, read_key
+from engine.front.errors import invalid
+from engine.front.generation import Generation, Generator, Notify
+from engine.front.http.routes import Routes
+from engine.front.jobs import Job
+from engine.replicas.conversations import conversation_of
+from engine.replicas.handles import Replicas
+from engine.replicas.settings import Settings, open_same
+from graphs.bundle import Bundle
+
+
+class Ingress:
+    # Serve awaits a constructor, on the loop that will run the requests.
+    async def __init__(  # type: ignore[misc]
+        self, settings: Settings, bundle_id: str, replicas: DeploymentHandle[Any]
+    ) -> None:
+        bundle, file = open_same(settings, bundle_id), settings.api_key_file
+        keys = Keys(read_key(API_KEY, None if file is None else Path(file)))
+        if not keys.api:
+            warning = "whoever can reach Serve's address can use the model; set `api_key_file`"
+            print(f"warning: {warning}", file=sys.stderr, flush=True)
+        generator = _Generator(bundle, Replicas(replicas))
+        described = {"model": bundle.spec.target.name, "bundle": bundle_id}
+        described |= {"backend": bundle.manifest.source.backend, "policy": settings.policy}
+        generator.metrics.info.info(described)
+        self._answer = _Answer(Routes(generator, keys))
+
+    async def __call__(self, request: Request) -> Response:
+        return self._answer
+
+
+class _Generator(Generator):
+    def __init__(self, bundle: Bundle, replicas: Replicas) -> None:
+        super().__init__(bundle, replicas)
+        self._replicas = replicas
+
+    def start(self, job: Job, notify: Notify, choice: int = 0) -> Generation:
+        self._replicas.conversation = conversation_of(job)  # a generation takes its route at once
+        return super().start(job, notify, choice)
+
+
+class _Answer(Response):
+    """Serve runs a response as an ASGI application, and cancels it when its client goes."""
+
+    def __init__(self, routes: Routes) -> None:
+        super().__init__()
+        self._routes = routes
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if reply := await self._routes.answer(_AsgiCall(scope, receive, send)):
+            await Response(reply.body, reply.status, reply.headers)(scope, receive, send)
+        else:
+            await send({"type": "http.response.body"})
+
+
+class _AsgiCall:
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.method: str = scope["method"]
+        self.path: str = scope["path"].removeprefix(scope.get("root_path", ""))
+        self.headers: Mapping[str, str] = Request(scope).headers
+        self._receive, self._send, self._more = receive, send, True
+
+    async def read(self) -> bytes:
+        while self._more:
+            message = await self._receive()
+            if message["type"] == "http.disconnect":
+                raise invalid("the body cannot be read: the connection was closed")
+            self._more = message.get("more_body", False)
+            if part := message.get("body"):
+                return bytes(part)
+        return b""
+
+    async def begin(self, headers: Mapping[str, str]) -> None:
+        raw = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
+        await self._send({"type": "http.response.start", "status": 200, "headers": raw})
+
+    async def write(self, data: bytes) -> None:
+        await self._send({"type": "http.response.body", "body": data, "more_body": True})
