@@ -5,7 +5,7 @@ import itertools
 import sys
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Self
 
 from msgspec.structs import replace
@@ -37,8 +37,8 @@ class _Order:
 
     submit: Submit
     listener: Listener
-    output: list[int] = field(default_factory=list)
-    rounds: int = 0
+    output: list[int]
+    rounds: int
     crashes: int = 0
 
 
@@ -87,7 +87,7 @@ class Supervisor:
 
     def submit(self, submit: Submit, listener: Listener) -> int:
         key = next(self._keys)
-        order = _Order(replace(submit, key=key), listener)
+        order = _Order(replace(submit, key=key), listener, [*submit.output], submit.rounds)
         if self._up and self._trial is None:
             self._send(order)
         elif len(self._held) < self._start.limits.max_queue + 1:

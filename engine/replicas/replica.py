@@ -34,17 +34,11 @@ class Replica:
     async def run(self, submit: Submit) -> AsyncIterator[list[Emitted | Failed]]:
         """A request's events. If they stop before its last, the caller should submit it again."""
         core, heard = self._core, asyncio.Queue[Emitted | Failed | None]()
-        restarts = core.restarts
-
-        def hear(event: Emitted | Failed) -> None:
-            # A supervisor resumes from what it has heard itself, which here is not the whole.
-            partial = submit.rounds and core.restarts != restarts and isinstance(event, Emitted)
-            heard.put_nowait(None if partial else event)
 
         def give_up(_: object) -> None:
             heard.put_nowait(None)
 
-        key = core.submit(submit, hear)
+        key = core.submit(submit, heard.put_nowait)
         core.lost.add_done_callback(give_up)
         try:
             while True:

@@ -10,7 +10,7 @@ from engine.core.messages import Pages, Stats
 ANSWER_SECONDS = 2.0
 _COUNTERS = (
     *("rounds_by_k", "rounds_by_proposer", "reached_by_depth", "accepted_by_depth"),
-    *("tokens", "preemptions", "refusals", "dropped_results"),
+    *("tokens", "preemptions", "refusals", "dropped_results", "timed_ms", "plain_ms"),
 )
 _GAUGES = ("running", "waiting", "cache_states", "pages")
 _GONE: dict[str, Any] = {"running": 0, "waiting": 0, "cache_states": {}, "pages": Pages(0, 0, 0)}

@@ -16,7 +16,8 @@ import ray
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 from ray import serve
-from ray.serve.scripts import cli
+from ray.serve.context import _get_global_client
+from ray.serve.schema import ServeDeploySchema
 
 from engine import Engine
 from engine.core.messages import AskStats
@@ -33,7 +34,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # Ray's o
 
 
 def deploy(speculation=True):
-    """`serve run`, which finds Ray started. Only sizes and delays differ from what is shipped."""
+    """The calls that `serve run` makes once Ray is up. Only sizes and delays are not as shipped."""
     config, home = yaml.safe_load(CONFIG.read_text()), Path.home()
     assert config["http_options"]["host"] == "127.0.0.1"
     [application] = config["applications"]
@@ -45,8 +46,9 @@ def deploy(speculation=True):
     replica["autoscaling_config"] |= {"max_replicas": 2, "target_ongoing_requests": 1}
     replica["autoscaling_config"] |= {"upscale_delay_s": 0, "metrics_interval_s": 0.2}
     replica["autoscaling_config"] |= {"look_back_period_s": 0.5}
-    (home / "serve.yaml").write_text(yaml.safe_dump(config))
-    cli.main(["run", str(home / "serve.yaml"), "--non-blocking"], standalone_mode=False)
+    schema = ServeDeploySchema.model_validate(config)
+    serve.start(schema.proxy_location, schema.http_options.model_dump())
+    _get_global_client().deploy_apps(schema, _blocking=False)
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -19,6 +19,6 @@ def test_the_application_on_a_real_ray(draft, tmp_path):
     bundle = build(target, tmp_path / "bundle", draft, batch=(2,), max_context=512)
     variables = {"BUNDLE": str(bundle.path), "DRAFTGRAPH_CACHE": os.environ["DRAFTGRAPH_CACHE"]}
     inner = Path(__file__).with_name("on_ray.py")
-    command = [sys.executable, "-m", "pytest", "-x", "-p", "no:cacheprovider", inner]
+    command = [sys.executable, "-m", "pytest", "-x", "--durations=9", "-p", "no:cacheprovider", inner]
     with tempfile.TemporaryDirectory() as home:  # short, as Ray's sockets are under it
         assert run_isolated(command, Path(home), variables, timeout=600).returncode == 0
