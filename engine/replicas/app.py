@@ -22,6 +22,7 @@ def build(args: dict[str, Any]) -> serve.Application:
         # A batch, and as many again in the core's own queue, so that no slot waits for Ray.
         max_ongoing_requests=2 * bundle.spec.slots,
         max_queued_requests=settings.max_queue,
+        logging_config={"enable_access_log": False},  # the ingress has logged the request
         # A conversation goes to its own replica, or round the ring to the first that has room.
         request_router_config=RequestRouterConfig(
             request_router_class=_ROUTER, request_router_kwargs={"num_fallback_replicas": 1024}

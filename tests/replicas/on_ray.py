@@ -16,31 +16,29 @@ import ray
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 from ray import serve
-from ray.serve.context import _get_global_client
 from ray.serve.schema import ServeDeploySchema
 
 from engine import Engine
 from engine.core.messages import AskStats
 from tests.driving import fetch
 from tests.replicas.isolation import start_ray
+from tests.replicas.test_cluster import BUNDLE, CONFIG
 
-CONFIG = Path(__file__).parents[2] / "profiles/ray/serve.yaml"
 URL, KEY = "http://127.0.0.1:8000", {"Authorization": "Bearer sesame"}
 STORY = [{"role": "user", "content": "Tell me a story"}]
 SEEDED = {"max_tokens": 450, "temperature": 1.0, "seed": 7, "frequency_penalty": 0.5}
 LONG = {"prompt": "ab", "max_tokens": 500, "ignore_eos": True}
 SHORT = LONG | {"max_tokens": 2}
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # Ray's own
 
 
 def deploy(speculation=True):
-    """The calls that `serve run` makes once Ray is up. Only sizes and delays are not as shipped."""
+    """The calls that `serve run` makes once Ray is up, with a key, small sizes and no delays."""
     config, home = yaml.safe_load(CONFIG.read_text()), Path.home()
     assert config["http_options"]["host"] == "127.0.0.1"
     [application] = config["applications"]
     [replica] = application["deployments"]
     (home / "key").write_text("sesame\n")
-    application["args"] |= {"bundle": os.environ["BUNDLE"], "api_key_file": str(home / "key")}
+    application["args"] |= {"api_key_file": "~/key"}
     application["args"] |= {"threads": 1, "policy": "fixed:2", "max_queue": 8}
     replica["user_config"]["speculation"] = speculation
     replica["autoscaling_config"] |= {"max_replicas": 2, "target_ongoing_requests": 1}
@@ -48,7 +46,7 @@ def deploy(speculation=True):
     replica["autoscaling_config"] |= {"look_back_period_s": 0.5}
     schema = ServeDeploySchema.model_validate(config)
     serve.start(schema.proxy_location, schema.http_options.model_dump())
-    _get_global_client().deploy_apps(schema, _blocking=False)
+    serve.context._get_global_client().deploy_apps(schema, _blocking=False)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -59,12 +57,13 @@ def client():
     assert status().status == "RUNNING", status()
     with openai.OpenAI(base_url=f"{URL}/v1", api_key="sesame", max_retries=0, timeout=120) as made:
         yield made
+    serve.context._get_global_client().shutdown_cached_handles()  # or they log after Ray has gone
 
 
 @pytest.fixture(scope="module")
 def plain():
     """The story as one core tells it, with no Ray and no speculation."""
-    with Engine(os.environ["BUNDLE"], threads=1, policy="off") as engine:
+    with Engine(BUNDLE, threads=1, policy="off") as engine:
         told = engine.generate(STORY, ignore_eos=True, **SEEDED)
     return told.text.encode(), told.token_ids
 
@@ -98,6 +97,10 @@ def who_serves(work):
 
 def replica_of(core):
     return int(Path(f"/proc/{core}/stat").read_text().rpartition(")")[2].split()[1])
+
+
+def ended(pid):
+    return not Path(f"/proc/{pid}/cwd").exists()  # which holds for a zombie too
 
 
 def metric(name):
@@ -223,10 +226,12 @@ def test_a_seeded_stream_outlives_its_replica_and_then_the_next_ones_core(client
     story = begin_story(client, doomed)
     with crawling(heir):
         os.kill(replica_of(doomed), signal.SIGKILL)
-        os.kill(doomed, signal.SIGKILL)
         until(lambda: (stats := cores().get(heir)) and stats.tokens > before + 20)
     os.kill(heir, signal.SIGKILL)
     assert story.read() == plain
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(doomed, signal.SIGCONT)
+    until(lambda: ended(doomed))  # an orphan would keep its GPU
     until(lambda: len(cores()) == 2)
     assert metric("core_restarts_total") == 1
     assert metric("committed_tokens_total") > committed
@@ -236,15 +241,17 @@ def test_the_config_switches_speculation_off_and_restarts_nothing():
     before = cores()
     assert all(stats.speculation for stats in before.values())
     deploy(speculation=False)
-    until(lambda: not metric("speculation_enabled"))
-    assert cores().keys() == before.keys()
+    # Ray routes nothing to a replica while it tells it, so both must be seen at once.
+    off = dict.fromkeys(before, False)
+    until(lambda: {pid: stats.speculation for pid, stats in cores().items()} == off)
+    assert not metric("speculation_enabled")
 
 
 def test_a_replica_whose_core_will_not_start_is_unhealthy_and_hands_its_stream_on(client, plain):
     doomed = who_serves(lambda: Story(client).read())
-    story, manifest = begin_story(client, doomed), Path(os.environ["BUNDLE"]) / "manifest.json"
+    story, manifest = begin_story(client, doomed), BUNDLE / "manifest.json"
     replica, hidden = replica_of(doomed), manifest.rename(manifest.with_name("hidden"))
     os.kill(doomed, signal.SIGKILL)
     assert story.read() == plain
     hidden.rename(manifest)
-    until(lambda: not Path(f"/proc/{replica}/cwd").exists())
+    until(lambda: ended(replica))
