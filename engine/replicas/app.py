@@ -10,7 +10,11 @@ from engine.replicas.replica import Replica
 from engine.replicas.settings import Settings, read_settings
 from graphs.bundle import Bundle
 
-_ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
+# A conversation goes to its own replica, or round the ring to the first that has room.
+_ROUTER: dict[str, Any] = {
+    "request_router_class": "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter",
+    "request_router_kwargs": {"num_fallback_replicas": 1024},
+}
 _HEALTH = {"health_check_period_s": 2.0, "health_check_timeout_s": 10.0}
 
 
@@ -23,10 +27,7 @@ def build(args: dict[str, Any]) -> serve.Application:
         max_ongoing_requests=2 * bundle.spec.slots,
         max_queued_requests=settings.max_queue,
         logging_config={"enable_access_log": False},  # the ingress has logged the request
-        # A conversation goes to its own replica, or round the ring to the first that has room.
-        request_router_config=RequestRouterConfig(
-            request_router_class=_ROUTER, request_router_kwargs={"num_fallback_replicas": 1024}
-        ),
+        request_router_config=RequestRouterConfig(**_ROUTER),
         **shared,
     )
     ingress = serve.deployment(Ingress).options(

@@ -116,7 +116,7 @@ class _Relay:
                     self._tell(event)
         except asyncio.CancelledError:
             with contextlib.suppress(RayError, RayServeException):  # of a call that had failed
-                stream.cancel()
+                stream.cancel()  # type: ignore[no-untyped-call]
             raise
 
     def _tell(self, event: Emitted | Failed) -> None:

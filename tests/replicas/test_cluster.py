@@ -25,6 +25,5 @@ def test_the_application_on_a_real_ray(draft, tmp_path):
     command = [sys.executable, "-m", "pytest", "-xv", "-p", "no:cacheprovider"]
     command += ["--disable-warnings", "--durations=9", HERE / "with_ray.py", HERE / "on_ray.py"]
     with tempfile.TemporaryDirectory() as home:  # short, as Ray's sockets are under it
-        assert not run_isolated(
-            command, Path(home), variables, cwd=tmp_path, timeout=600
-        ).returncode
+        ran = run_isolated(command, Path(home), variables, cwd=tmp_path, timeout=600)
+    assert ran.returncode == 0

@@ -45,7 +45,8 @@ def relay(monkeypatch):
 
     async def follow(*calls):
         handle, queue = Scripted(calls), asyncio.Queue()
-        handles.Replicas(handle).route().submit(Submit(0, [1], Sampling()), queue.put_nowait)
+        submit = Submit(0, [1], Sampling(max_tokens=10))
+        handles.Replicas(handle).route().submit(submit, queue.put_nowait)
         heard = []
         while not (heard and is_last(heard[-1])):
             heard.append(await asyncio.wait_for(queue.get(), 30))
