@@ -11,7 +11,20 @@ import click
 
 from graphs.errors import UserError
 
-_COMMANDS = ("build", "serve", "bench", "profile", "plan", "eval", "inspect", "selftest", "demo")
+_COMMANDS = (
+    "build",
+    "serve",
+    "bench",
+    "profile",
+    "plan",
+    "eval",
+    "faults",
+    "release",
+    "ctl",
+    "inspect",
+    "selftest",
+    "demo",
+)
 
 
 class _Commands(click.Group):

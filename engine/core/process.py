@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import os
 import select
 import signal
 import socket
@@ -83,7 +84,7 @@ def _serve(link: _Link, tamper: Callable[[Core], None] | None) -> None:
             _run(link, core, intake)
         except Spoilt as spoilt:
             link.send(b"".join(map(frame, spoilt.events)))
-            sys.exit(1)  # the front starts a clean core
+            os._exit(1)  # nothing here is worth unwinding, and the front starts a clean core
 
 
 def _run(link: _Link, core: Core, intake: Intake) -> None:

@@ -2,8 +2,9 @@
 
 import asyncio
 import re
+from collections.abc import Awaitable
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 from engine.core.messages import AskDecisions, AskStats
 from engine.front import protocol
@@ -15,6 +16,7 @@ from engine.front.generation import Generation, Generator
 from engine.front.lines import read_lines
 from engine.front.plain_chat import PlainChat, Reply
 from engine.front.request import Id, Request
+from engine.release.orders import carry_out
 
 # At either of these, a client's next line is not read until it has caught up.
 MAX_IN_FLIGHT = 1024
@@ -147,6 +149,9 @@ class Connection:
         elif isinstance(op, protocol.CancelOp):
             if generation := self._by_id.get(op.id):
                 generation.cancel()
+        elif isinstance(op, protocol.OrderOp):
+            operator = self._right == Right.OPERATOR
+            self._answer(op.id, carry_out(self._generator.deployment, op.order, operator))
         else:
             self._report(op)
 
@@ -155,9 +160,14 @@ class Connection:
         core, metrics = self._generator.core, self._generator.metrics
         question = AskStats() if isinstance(op, protocol.StatsOp) else AskDecisions()
         asked = metrics.scrape(core) if isinstance(op, protocol.MetricsOp) else core.ask(question)
+        self._answer(op.id, asked)
 
+    def _answer(self, id: Id, asked: Awaitable[Any]) -> None:
         async def answer() -> None:
-            self._send(protocol.report_line(op.id, await asked))
+            try:
+                self._send(protocol.report_line(id, await asked))
+            except RequestError as error:
+                self._refuse(id, error)
 
         self._asking.add(task := asyncio.create_task(answer()))
         task.add_done_callback(self._asking.discard)

@@ -15,6 +15,9 @@ from engine.front.jobs import Job, Jobs
 from engine.front.metrics import Metrics
 from engine.front.request import Request
 from engine.front.supervisor import HANG_SECONDS, Supervisor
+from engine.release.deployment import Deployment, Setup
+from engine.release.exported import Exported
+from engine.release.rollout import Outcome
 from graphs.bundle import Bundle
 from graphs.sampling import Sampling
 from plugins.records import Status
@@ -31,11 +34,18 @@ class Generation:
         self.finished = False
         self.ttft_ms: float | None = None
         self._owner, self._notify, self._choice = owner, notify, choice
-        self._route, self._key, self._heard = owner.core.route(), -1, 0.0
+        self.route, self._key, self._heard = owner.core.route(), -1, 0.0
 
     @property
     def elapsed_ms(self) -> float:
         return round(1000 * (time.monotonic() - self.job.arrived), 3)
+
+    @property
+    def tpot_ms(self) -> float | None:
+        """So far. Nothing can be said of an answer that came in one round."""
+        if self.ttft_ms is None or self.answer.rounds < 2 or len(self.answer.tokens) < 2:
+            return None
+        return (self.elapsed_ms - self.ttft_ms) / (len(self.answer.tokens) - 1)
 
     def begin(self) -> None:
         prompt, top = self.job.prompt, self.request.prompt_logprobs
@@ -78,7 +88,7 @@ class Generation:
             else:
                 listener(event)
 
-        self._key = self._route.submit(replace(submit, priority=self.request.priority or 0), hear)
+        self._key = self.route.submit(replace(submit, priority=self.request.priority or 0), hear)
 
     def _on_scores(self, event: Emitted) -> None:
         self.answer.prompt_logprobs += event.logprobs or []
@@ -98,7 +108,7 @@ class Generation:
 
     def _end(self, delta: Delta) -> None:
         self.finished = True
-        self._route.cancel(self._key)
+        self.route.cancel(self._key)
         self._owner.retire(self)
         self._notify(self, delta)
 
@@ -119,6 +129,7 @@ def _broken(event: Emitted, request: Request) -> RequestError:
 class Generator:
     def __init__(self, bundle: Bundle, core: Cores) -> None:
         self.core, self.jobs, self.metrics = core, Jobs(bundle), Metrics()
+        self.deployment = core if isinstance(core, Deployment) else None
         self.refusal: RequestError | None = None  # of every new request, once the server is ending
         self.idle = asyncio.Event()
         self.idle.set()
@@ -142,6 +153,10 @@ class Generator:
         else:
             self.metrics.failed(generation.error.code)
             generation.error.counted = True
+        if self.deployment:
+            error = generation.error.code if generation.error else None
+            outcome = Outcome(generation.ttft_ms, generation.tpot_ms, error)
+            self.deployment.finished(generation.route, outcome)
 
     def fail_all(self, error: RequestError) -> None:
         self.refusal = self.refusal or error
@@ -153,15 +168,31 @@ class Generator:
 async def running(
     bundle: Bundle, start: Start, hang_seconds: float = HANG_SECONDS
 ) -> AsyncIterator[tuple[Generator, Ready]]:
-    """A generator whose core takes requests."""
-    core = Supervisor(start, hang_seconds)
+    """A generator whose one core takes requests."""
+    async with _started(bundle, Supervisor(start, hang_seconds), start.policy) as started:
+        yield started
+
+
+@contextlib.asynccontextmanager
+async def deployed(bundle: Bundle, setup: Setup) -> AsyncIterator[tuple[Generator, Ready]]:
+    """A generator whose cores are guarded, and can be replaced by other releases."""
+    deployment = Deployment(setup)
+    async with _started(bundle, deployment, deployment.active.version.policy) as (generator, ready):
+        generator.metrics.register(Exported(deployment))
+        yield generator, ready
+
+
+@contextlib.asynccontextmanager
+async def _started(
+    bundle: Bundle, core: Supervisor | Deployment, policy: str
+) -> AsyncIterator[tuple[Generator, Ready]]:
     await core.launch()
     try:
         generator = Generator(bundle, core)  # the tokenizer loads while the weights do
         ready = await core.supervise()
         described = {"model": bundle.spec.target.name, "bundle": bundle.manifest.id}
         described |= {"backend": bundle.manifest.source.backend, "promise": ready.promise}
-        generator.metrics.info.info(described | {"policy": start.policy})
+        generator.metrics.info.info(described | {"policy": policy})
         yield generator, ready
     finally:
         core.stop()

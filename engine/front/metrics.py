@@ -7,6 +7,7 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Info, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
 
 from engine.control.decisions import Decision
 from engine.core.messages import AskDecisions, AskStats, Emitted, Stats
@@ -69,6 +70,9 @@ class Metrics:
         if explained.decisions:
             self._asked += _of_decision(explained.decisions[-1])
         return generate_latest(self._registry)
+
+    def register(self, collector: Collector) -> None:
+        self._registry.register(collector)
 
     def collect(self) -> list[Metric]:
         return self._asked

@@ -10,6 +10,7 @@ from engine.front.answer import Delta, call_deltas
 from engine.front.errors import RequestError, invalid, misfit
 from engine.front.generation import Generation
 from engine.front.request import Id, Request
+from engine.release.orders import Order, Status
 
 MAX_LINE = 8 << 20
 
@@ -42,6 +43,10 @@ class SpeculationOp(_Control, tag="speculation"):
     enabled: bool
 
 
+class OrderOp(_Control, tag="control"):
+    order: Order
+
+
 class Envelope(msgspec.Struct):
     """What is read of a line before all else, so that even its error can carry the id."""
 
@@ -49,7 +54,7 @@ class Envelope(msgspec.Struct):
     op: str | None = None
 
 
-Control = AuthOp | CancelOp | StatsOp | DecisionsOp | MetricsOp | SpeculationOp
+Control = AuthOp | CancelOp | StatsOp | DecisionsOp | MetricsOp | SpeculationOp | OrderOp
 
 _decode_envelope = msgspec.json.Decoder(Envelope).decode
 _decode_request = msgspec.json.Decoder(Request).decode
@@ -108,7 +113,9 @@ def delta_line(id: Id, delta: Delta) -> bytes:
     return _encode(fields) + b"\n"
 
 
-def report_line(id: Id, report: Stats | Decisions | bytes) -> bytes:
+def report_line(id: Id, report: Stats | Decisions | Status | bytes) -> bytes:
+    if isinstance(report, Status):
+        return line(id, status=report)
     if isinstance(report, bytes):
         return line(id, metrics=report.decode())
     if isinstance(report, Decisions):

@@ -10,15 +10,15 @@ import sys
 from collections.abc import Coroutine
 from typing import Any, NamedTuple
 
-from engine.core.messages import Start
+from engine.core.messages import Level
 from engine.front import protocol
 from engine.front.access import API_KEY, Keys, Right, is_loopback
 from engine.front.connection import Connection
 from engine.front.errors import RequestError, too_many_connections
-from engine.front.generation import Generator, running
+from engine.front.generation import Generator, deployed
 from engine.front.sockets import SocketChannel, listening
 from engine.front.stdio import StdioChannel
-from engine.front.supervisor import HANG_SECONDS
+from engine.release.deployment import Setup
 from graphs.bundle import Bundle
 from graphs.errors import UserError
 
@@ -33,30 +33,31 @@ class Doors(NamedTuple):
     keys: Keys = Keys()
     max_connections: int = 1024  # for each address
     drain_seconds: float = 30
-    hang_seconds: float = HANG_SECONDS
 
 
-async def serve(bundle: Bundle, start: Start, doors: Doors) -> None:
+async def serve(bundle: Bundle, setup: Setup, doors: Doors) -> None:
     async with contextlib.AsyncExitStack() as stack:
         if doors.http and ":" not in doors.http:
             raise UserError(f"--http takes HOST:PORT, such as 127.0.0.1:8000, not {doors.http!r}")
         addresses = {"": doors.socket, "http://": doors.http}
         bound = {kind: stack.enter_context(listening(at)) for kind, at in addresses.items() if at}
         _allow_descriptors(2 * doors.max_connections)
-        generator, ready = await stack.enter_async_context(
-            running(bundle, start, doors.hang_seconds)
-        )
+        generator, ready = await stack.enter_async_context(deployed(bundle, setup))
         work = [
             _serve_at(kind, listener, generator, doors) for kind, (listener, _) in bound.items()
         ]
         tasks = [asyncio.create_task(one) for one in work or [_serve_stdio(generator)]]
         ending = asyncio.create_task(_until_stopped(_watch_signals(), generator, doors))
         where = " and ".join(kind + at for kind, (_, at) in bound.items()) or "stdin"
+        seat = setup.state.active
         _tell(
             f"ready on {where}: {bundle.spec.target.name}, {bundle.manifest.source.backend}, "
-            f"policy {start.policy}, {ready.promise}, {ready.kv_tokens} KV tokens, "
+            f"policy {seat.version.policy}, {ready.promise}, {ready.kv_tokens} KV tokens, "
             f"gaps up to {math.ceil(ready.max_gap_ms)} ms"
         )
+        if seat.level != Level.ENABLED:
+            why = setup.cause.detail or "as the journal left it"
+            _tell(f"warning: speculation is off ({why}); `engine ctl speculation on` turns it on")
         for listener, at in bound.values():
             _warn_if_exposed(listener, at, doors.keys)
         await _run(tasks, ending, generator)
@@ -102,7 +103,7 @@ def _serve_at(
         return _serve_socket(listener, generator, doors)
     from engine.front.http.listener import serve_http  # aiohttp is slow to import
 
-    return serve_http(listener, generator, doors.keys, doors.max_connections)
+    return serve_http(listener, generator, doors.keys, doors.max_connections, _is_private(listener))
 
 
 async def _serve_stdio(generator: Generator) -> None:

@@ -15,12 +15,18 @@ from graphs.errors import UserError
 _WATCH_SECONDS = 0.1
 
 
+def host_and_port(address: str) -> tuple[str, int] | None:
+    """None if it is a path."""
+    tcp = re.fullmatch(r"\[?([^/]*?)\]?:(\d+)", address)
+    return (tcp[1] or "127.0.0.1", int(tcp[2])) if tcp else None
+
+
 @contextlib.contextmanager
 def listening(address: str) -> Iterator[tuple[socket.socket, str]]:
     """Binds HOST:PORT or a path, and yields the socket with the address that it really got."""
-    tcp = re.fullmatch(r"\[?([^/]*?)\]?:(\d+)", address)
+    tcp = host_and_port(address)
     try:
-        listener = _bind_tcp(tcp[1] or "127.0.0.1", int(tcp[2])) if tcp else _bind_unix(address)
+        listener = _bind_tcp(*tcp) if tcp else _bind_unix(address)
     except (OSError, OverflowError) as error:
         reason = getattr(error, "strerror", None) or error
         raise UserError(f"cannot listen on {address}: {reason}") from error

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Coroutine, Iterator
 from typing import Any, NamedTuple
 
@@ -30,6 +30,7 @@ from engine.release.state import (
     Trial,
     Version,
 )
+from graphs.bundle import Bundle
 from graphs.errors import UserError
 
 OPERATOR = Cause("operator")
@@ -47,6 +48,14 @@ class Setup(NamedTuple):
     guards: Guards = Guards()
     hang_seconds: float = HANG_SECONDS
 
+    @classmethod
+    def of_bundle(cls, bundle: Bundle, start: Start, journal: Journal | None = None) -> "Setup":
+        given, journal = (
+            versions.of_bundle(bundle, start.policy, start.threads),
+            journal or Journal(),
+        )
+        return cls(start, *versions.resume(journal, given), journal)
+
 
 class Candidate(NamedTuple):
     live: Live
@@ -62,6 +71,7 @@ class Deployment:
         self.candidate: Candidate | None = None
         self.retiring: set[Live] = set()  # finishing the requests that they began
         self.history = deque[history.Point](maxlen=history.KEPT_POINTS)
+        self.reasons = Counter[str]()  # of the events since the start
         self._loading, self._past_restarts = False, 0
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -204,6 +214,7 @@ class Deployment:
 
     def _write(self, version: Version, cause: Cause, before: str, after: str) -> None:
         self.epoch += before != after
+        self.reasons[cause.reason] += 1
         event = Event(time.time(), self.epoch, version.id, version.profile, before, after, cause)
         self.journal.append(event, self._state())
 

@@ -39,6 +39,10 @@ def gain(before: Stats, after: Stats) -> float | None:
     return (after.plain_ms - before.plain_ms) / spent if spent > 0 else None
 
 
+def _skew(stats: Stats) -> float:
+    return max(stats.drift.misranked.values(), default=1.0) if stats.drift else 1.0
+
+
 class _Window(NamedTuple):
     gain: float
     saturated: bool
@@ -55,8 +59,7 @@ class Guard:
         """Takes in one window of a core that may speculate."""
         if (found := gain(before, after)) is None:
             return None
-        skew = max(after.drift.misranked.values(), default=1.0) if after.drift else 1.0
-        self._windows.append(_Window(found, after.saturated, skew, tpots))
+        self._windows.append(_Window(found, after.saturated, _skew(after), tpots))
         if len(self._windows) < self._settings.dwell or not (cause := self._judge()):
             return None
         self._windows.clear()
@@ -94,6 +97,9 @@ def passing_troubles(stats: Stats, decision: Decision | None) -> Iterator[Cause]
     """What keeps drafts out of some rounds. The controller has already acted on these."""
     if behind := stats.cache_states.get("draft_behind"):
         yield Cause("draft_not_ready", "the draft's prefill must run first", behind, scope="round")
+    if (skew := _skew(stats)) > ENVELOPE:
+        detail = "the profile is far off, and the controller goes by the times that it sees"
+        yield Cause("profile_corrected", detail, skew, ENVELOPE, scope="round")
     if decision and not decision.k:
         for refusal in {one.refused for one in decision.candidates} & _REFUSALS.keys():
             assert refusal

@@ -3,18 +3,18 @@
 import asyncio
 import contextlib
 import math
-from typing import Annotated, Literal
+from typing import Annotated, Any
 
 import msgspec
 from msgspec.structs import replace
 
 from engine.control.decisions import Decision
 from engine.core.messages import Level, Stats
-from engine.front.errors import RequestError
+from engine.front.errors import RequestError, misfit
 from engine.release import versions
 from engine.release.deployment import OPERATOR, Candidate, Deployment
 from engine.release.history import Point
-from engine.release.state import PRIOR_RELEASE, Event, Plan, Seat, Stage, Version
+from engine.release.state import PRIOR_RELEASE, Event, Plan, RollbackTo, Seat, Stage, Version
 from graphs.errors import UserError
 
 _PATIENCE_SECONDS = 5  # for a core that is being replaced; then its last reading must do
@@ -45,9 +45,7 @@ class Promote(_Order, frozen=True, tag="promote"):
 class Rollback(_Order, frozen=True, tag="rollback"):
     """With no level, it ends the deploy that is under way, or else goes to TARGET_ONLY."""
 
-    to: Literal[
-        "DRAINING", "TARGET_ONLY", "PROPOSER_QUIESCED", "UNLOADED", "PRIOR_RELEASE", None
-    ] = None
+    to: RollbackTo | None = None
 
 
 Order = Look | Speculation | Deploy | Promote | Rollback
@@ -77,7 +75,17 @@ class Status(msgspec.Struct, frozen=True):
     history: list[Point]
 
 
-async def carry_out(deployment: Deployment, order: Order, operator: bool) -> Status:
+def read_order(fields: dict[str, Any]) -> Order:
+    try:
+        order: Order = msgspec.convert(fields, Order)
+    except msgspec.ValidationError as error:
+        raise misfit(error) from error
+    return order
+
+
+async def carry_out(deployment: Deployment | None, order: Order, operator: bool) -> Status:
+    if deployment is None:
+        raise RequestError("refused", "only `engine serve` takes orders")
     if isinstance(order, Look):
         return await _status(deployment, order.history_since)
     if not operator:

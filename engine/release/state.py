@@ -1,6 +1,6 @@
 """What a server must remember to come back as it was, and the events that change it."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 import msgspec
 from msgspec import Meta
@@ -8,6 +8,8 @@ from msgspec import Meta
 from engine.core.messages import Level
 
 PRIOR_RELEASE = "PRIOR_RELEASE"  # the last step of a rollback, which is no level of one core
+RollbackTo = Literal["DRAINING", "TARGET_ONLY", "PROPOSER_QUIESCED", "UNLOADED", "PRIOR_RELEASE"]
+ROLLBACKS: tuple[str, ...] = get_args(RollbackTo)
 Stage = Literal["shadow", "canary", "full"]
 _Count = Annotated[int, Meta(ge=0, le=10**6)]
 

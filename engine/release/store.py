@@ -28,6 +28,7 @@ from graphs.storage import (
 
 FORMAT_VERSION = 1
 DEFAULT_STORE = Path("releases")
+JOURNAL = "journal.jsonl"  # in the store, unless a server is given another
 SHORT = 12  # digits of an id that name its folder
 _ID = "release.id"  # the hash of the manifest's bytes
 _SMALL = 1 << 20  # files up to this size are hashed whenever a release is opened

@@ -112,7 +112,12 @@ def resume(journal: Journal, given: Version) -> tuple[State, Cause]:
         return _cautious(replace(state, trial=None)), Cause("journal_torn", detail)
     # An operator who has already been told, and turned it on, is not overruled.
     told = any(e.cause == UNPROVEN and e.release == state.active.version.id for e in journal.events)
-    if not is_proven(state.active.version) and not told:
+    try:
+        proven = is_proven(state.active.version)
+    except UserError as error:
+        remedy = "put it back, or begin afresh with another --journal"
+        raise UserError(f"what the journal left serving is gone ({error}); {remedy}") from error
+    if not proven and not told:
         return _cautious(state), UNPROVEN
     return state, cause
 

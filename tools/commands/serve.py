@@ -1,25 +1,34 @@
 """`engine serve`"""
 
 import asyncio
+import contextlib
 import os
 import sys
 from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from engine.control.names import read_policy
 from engine.core.messages import DraftPrefill, Limits, Start
 from engine.front import server
 from engine.front.access import API_KEY, OPERATOR_KEY, Keys, read_key
+from engine.front.supervisor import HANG_SECONDS
+from engine.release import store, versions
+from engine.release.deployment import Setup
+from engine.release.guards import Guards
+from engine.release.journal import Journal
+from engine.release.state import Version
 from graphs.builder import Build
 from graphs.bundle import Bundle, is_bundle
 from graphs.errors import UserError
-from graphs.options import parse_options
+from graphs.options import BuildOptions, parse_options
 from graphs.prepared import is_prepared, prepare
 from tools.calibration import ensure_priors
 from tools.chat import chat
 from tools.flags import (
+    Positive,
     build_flags,
     draft_prefill_flag,
     kv_tokens_flag,
@@ -33,7 +42,7 @@ _FILE = click.Path(path_type=Path, dir_okay=False)
 
 
 @click.command()
-@click.argument("source", metavar="BUNDLE|MODEL")
+@click.argument("source", metavar="BUNDLE|RELEASE|MODEL")
 @click.option("--socket", "address", metavar="PATH|HOST:PORT", help="For the line protocol.")
 @click.option("--http", metavar="HOST:PORT", help="For the OpenAI API. The host may be left out.")
 @click.option("--api-key-file", type=_FILE, help=f"For HTTP and TCP.  [default: ${API_KEY}]")
@@ -55,9 +64,22 @@ _FILE = click.Path(path_type=Path, dir_okay=False)
 @click.option(
     "--hang-seconds",
     type=click.FloatRange(1, 86400),
-    default=server.Doors().hang_seconds,
+    default=HANG_SECONDS,
     show_default=True,
     help="A core that is silent for this long is replaced.",
+)
+@click.option(
+    "--journal",
+    type=_FILE,
+    help="Keeps events, and the state for a restart.  [default: for a release, beside it]",
+)
+@click.option(
+    "--guards/--no-guards",
+    default=None,
+    help="Rest speculation while it is slower than none.  [default: for adaptive and releases]",
+)
+@click.option(
+    "--slo-tpot", type=Positive(), metavar="MS", help="A time a token that the guards defend."
 )
 @click.option(
     "--policy",
@@ -93,6 +115,9 @@ def serve(
     max_connections: int,
     drain_seconds: float,
     hang_seconds: float,
+    journal: Path | None,
+    guards: bool | None,
+    slo_tpot: float | None,
     policy: str,
     proposer: str,
     draft_prefill: DraftPrefill,
@@ -106,42 +131,71 @@ def serve(
 ) -> None:
     """Serve a bundle on standard input, a socket or HTTP. A MODEL is first built into a cache."""
     keys = Keys(read_key(API_KEY, api_key_file), read_key(OPERATOR_KEY, operator_key_file))
-    path = Path(source)
-    if not is_bundle(path):
-        planned = Build(source, parse_options(flags, preset))
-        path = planned.cached_path()
-        if not path.exists():
-            read_policy(policy, planned.spec, proposer)
-            with show_progress() as progress:
-                ensure_priors(planned.write(path, threads, progress), threads, progress)
-            _start_afresh()
-    elif given := [
-        name for name, value in {**flags, "preset": preset}.items() if value is not None
-    ]:
+    if not is_bundle(Path(source)):
+        source = str(_build(source, parse_options(flags, preset), policy, proposer, threads))
+    elif given := [name for name, one in {**flags, "preset": preset}.items() if one is not None]:
         flag = given[0].replace("_", "-")
         raise UserError(
             f"--{flag} is a build option, and {source} is a bundle that is already built"
         )
 
-    bundle = Bundle(path)
-    read_policy(policy, bundle.spec, proposer)
-    if not is_prepared(bundle, threads):
-        with show_progress() as progress:
-            prepare(bundle, threads, progress)
-            ensure_priors(bundle, threads, progress)
-        _start_afresh()
+    bundle = Bundle(Path(source))
+    version = _version(bundle, policy, proposer, threads)
     limits = Limits(
         max_queue=max_queue,
         max_gap_ms=max_gap_ms,
         draft_prefill=draft_prefill,
         prefix_cache=prefix_cache,
     )
-    start = Start(str(path), policy, threads, kv_tokens, proposer, limits)
+    start = Start(source, version.policy, version.threads, kv_tokens, proposer, limits)
     if not (address or http) and os.isatty(0) and os.isatty(1):
         chat(start)
-    else:
-        doors = server.Doors(address, http, keys, max_connections, drain_seconds, hang_seconds)
-        asyncio.run(server.serve(bundle, start, doors))
+        return
+    if version.released:
+        journal = journal or versions.store_of(version) / store.JOURNAL
+    with contextlib.closing(Journal(journal)) as record:
+        state, cause = versions.resume(record, version)
+        setup = Setup(start, state, cause, record, Guards(guards, slo_tpot), hang_seconds)
+        doors = server.Doors(address, http, keys, max_connections, drain_seconds)
+        asyncio.run(server.serve(bundle, setup, doors))
+
+
+def _build(model: str, options: BuildOptions, policy: str, proposer: str, threads: int) -> Path:
+    planned = Build(model, options)
+    path = planned.cached_path()
+    if not path.exists():
+        read_policy(policy, planned.spec, proposer)
+        with show_progress() as progress:
+            ensure_priors(planned.write(path, threads, progress), threads, progress)
+        _start_afresh()
+    return path
+
+
+def _version(bundle: Bundle, policy: str, proposer: str, threads: int) -> Version:
+    """What is to run, made ready for this machine."""
+    if not bundle.is_release:
+        read_policy(policy, bundle.spec, proposer)
+        _prepare(bundle, threads)
+        return versions.of_bundle(bundle, policy, threads)
+    for name in ("policy", "proposer"):
+        if _is_given(name):
+            raise UserError(f"a release has its own {name}; leave out --{name}, or serve a bundle")
+    release = store.open_release(bundle.path)
+    version = versions.of_release(release, threads if _is_given("threads") else None)
+    _prepare(bundle, version.threads)
+    return version
+
+
+def _is_given(flag: str) -> bool:
+    return click.get_current_context().get_parameter_source(flag) != ParameterSource.DEFAULT
+
+
+def _prepare(bundle: Bundle, threads: int) -> None:
+    if not is_prepared(bundle, threads):
+        with show_progress() as progress:
+            prepare(bundle, threads, progress)
+            ensure_priors(bundle, threads, progress)
+        _start_afresh()
 
 
 def _start_afresh() -> None:

@@ -16,6 +16,7 @@ import msgspec
 
 from engine.core.messages import Cancel, Command, Emitted, Ready, Start, Submit, frame, unframe
 from engine.front import server
+from engine.release.deployment import Setup
 from graphs.bundle import Bundle
 from plugins.records import Status
 
@@ -56,7 +57,8 @@ def main() -> None:
     path, round_ms = sys.argv[1:]
     start = Start(path, "off", 1, None, program=("tools.load.idle_core", "--core", round_ms))
     doors = server.Doors("127.0.0.1:0", "127.0.0.1:0")
-    asyncio.run(server.serve(Bundle(Path(path)), start, doors))
+    bundle = Bundle(Path(path))
+    asyncio.run(server.serve(bundle, Setup.of_bundle(bundle, start), doors))
 
 
 if __name__ == "__main__":

@@ -70,8 +70,10 @@ def _is_our_fault(record: logging.LogRecord) -> bool:
     return not isinstance(error, HttpProcessingError | ConnectionError | web.RequestPayloadError)
 
 
-async def serve_http(listener: socket.socket, generator: Generator, keys: Keys, limit: int) -> None:
-    server = _Server(Routes(generator, keys), limit)
+async def serve_http(
+    listener: socket.socket, generator: Generator, keys: Keys, limit: int, private: bool
+) -> None:
+    server = _Server(Routes(generator, keys, private), limit)
     accepting = await asyncio.get_running_loop().create_server(server, sock=listener, backlog=1024)
     try:
         await asyncio.Event().wait()

@@ -10,15 +10,16 @@ import msgspec
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from engine.front.access import API_KEY, Keys, is_loopback
+from engine.front.access import API_KEY, Keys, Right, is_loopback
 from engine.front.errors import RequestError, invalid
 from engine.front.generation import Generator
-from engine.front.http import bodies
+from engine.front.http import bodies, dashboard
 from engine.front.http.exchange import JSON, AiohttpCall, Call, Exchange, Reply, json_reply
 from engine.front.http.failures import error_body, status_of
 from engine.front.http.shapes import ChatShapes, CompletionShapes
 from engine.front.protocol import MAX_LINE
 from engine.front.request import Count, Request, check_tokens
+from engine.release import orders
 
 BODY_SECONDS = 60
 Handler = Callable[[Call], Awaitable[Reply | None]]
@@ -33,7 +34,8 @@ class _Detokenizing(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class Routes:
-    def __init__(self, generator: Generator, keys: Keys) -> None:
+    def __init__(self, generator: Generator, keys: Keys, private: bool = False) -> None:
+        """`private` says that only this machine can reach the routes."""
         self._generator, self._jobs, self._keys = generator, generator.jobs, keys
         self._spec, self._started = generator.jobs.bundle.spec, int(time.time())
         self._handlers: dict[str, tuple[str, Handler]] = {
@@ -45,6 +47,9 @@ class Routes:
             "/health": ("GET", self._health),
             "/metrics": ("GET", self._metrics),
         }
+        self._stranger = keys.of_stranger(private)
+        if generator.deployment:
+            self._handlers |= {"/control": ("POST", self._control), "/dashboard": ("GET", _page)}
 
     async def handle(self, http: web.Request) -> web.StreamResponse:
         call = AiohttpCall(http)
@@ -66,7 +71,7 @@ class Routes:
 
     def _route(self, http: Call) -> Handler:
         path = http.path.rstrip("/")
-        if path != "/health":
+        if path not in ("/health", "/dashboard"):  # the page holds no data, and asks for the key
             self._admit(http)
         found = ("GET", self._model) if path.startswith("/v1/models/") else self._handlers.get(path)
         if found is None:
@@ -77,12 +82,16 @@ class Routes:
 
     def _admit(self, http: Call) -> None:
         if self._keys.api:
-            scheme, _, key = http.headers.get("Authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not self._keys.of_holder(key.strip()):
+            if not self._right(http):
                 raise RequestError("unauthorized", "send the API key: `Authorization: Bearer KEY`")
         elif not _is_local(http.headers.get("Origin", "//localhost")):
             # With no key, any page that the user visits could make the browser use the model.
             raise RequestError("forbidden", f"web pages are served only once {API_KEY} is set")
+
+    def _right(self, http: Call) -> Right:
+        scheme, _, key = http.headers.get("Authorization", "").partition(" ")
+        shown = self._keys.of_holder(key.strip()) if scheme.lower() == "bearer" else Right.NONE
+        return max(shown, self._stranger)
 
     async def _chat(self, http: Call) -> None:
         body = await _read(http)
@@ -137,6 +146,18 @@ class Routes:
     async def _metrics(self, http: Call) -> Reply:
         text = await self._generator.metrics.scrape(self._generator.core)
         return Reply(text, {"Content-Type": CONTENT_TYPE_LATEST})
+
+    async def _control(self, http: Call) -> Reply:
+        # A browser lets no other site's page send this type, even one on this machine.
+        if not http.headers.get("Content-Type", "").lower().startswith("application/json"):
+            raise invalid("this route needs `Content-Type: application/json`")
+        order = orders.read_order(bodies.read_object(await _read(http)))
+        operator = self._right(http) == Right.OPERATOR
+        return json_reply(await orders.carry_out(self._generator.deployment, order, operator))
+
+
+async def _page(http: Call) -> Reply:
+    return dashboard.page()
 
 
 def _is_local(origin: str) -> bool:

@@ -1,0 +1,170 @@
+"""`engine ctl`"""
+
+import functools
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import click
+import msgspec
+
+from engine.front.access import API_KEY, OPERATOR_KEY, read_key
+from engine.release.orders import Deploy, Look, Order, Promote, Rollback, Speculation, Status
+from engine.release.state import ROLLBACKS, Plan
+from graphs.errors import UserError
+from tools.control import display
+from tools.control.client import Server
+from tools.flags import Positive, kv_tokens_flag
+
+_SERVER = "DRAFTGRAPH_SERVER"
+_POLL_SECONDS = 0.5
+_COUNT = click.IntRange(0, 10**6)
+
+
+class _Call(NamedTuple):
+    server: Server
+    as_json: bool
+
+    def show(self, status: Status, show: Callable[[Status], None] = display.show_status) -> None:
+        if self.as_json:
+            click.echo(msgspec.json.format(msgspec.json.encode(status)))
+        else:
+            show(status)
+
+    def run(self, order: Order) -> None:
+        self.show(self.server.ask(order))
+
+
+def _flags(command: Callable[..., Any]) -> Callable[..., Any]:
+    """They may stand before the subcommand or after it."""
+    key = click.Path(path_type=Path, dir_okay=False)
+    for flag in (
+        click.option("--json", "as_json", is_flag=True, help="Print the whole status as JSON."),
+        click.option("--key-file", type=key, help=f"[default: ${OPERATOR_KEY}, or ${API_KEY}]"),
+        click.option("--server", metavar="URL|PATH|HOST:PORT", help=f"[default: ${_SERVER}]"),
+    ):
+        command = flag(command)
+    return command
+
+
+@click.group()
+@_flags
+def ctl(**flags: Any) -> None:
+    """Look at a running server, switch speculation, deploy and roll back."""
+
+
+def _order(command: Callable[..., int | None]) -> click.Command:
+    @functools.wraps(command)
+    def run(server: str | None, key_file: Path | None, as_json: bool, **own: Any) -> int | None:
+        parent = click.get_current_context().parent
+        outer = parent.params if parent else {}
+        if not (address := server or outer["server"] or os.environ.get(_SERVER)):
+            raise UserError(f"say which server: --server http://127.0.0.1:8000, or ${_SERVER}")
+        key = read_key(OPERATOR_KEY, key_file or outer["key_file"]) or read_key(API_KEY, None)
+        return command(_Call(Server(address, key), as_json or outer["as_json"]), **own)
+
+    return ctl.command()(_flags(run))
+
+
+@_order
+def status(call: _Call) -> None:
+    """What is serving, at which level, and the latest events."""
+    call.run(Look())
+
+
+@_order
+def why(call: _Call) -> None:
+    """Why the last K was chosen."""
+    call.show(call.server.ask(Look()), display.show_why)
+
+
+@_order
+def events(call: _Call) -> None:
+    """The latest 200 records of the journal."""
+    call.show(call.server.ask(Look()), lambda status: display.show_events(status.events))
+
+
+@_order
+@click.argument("switch", type=click.Choice(["on", "off"]))
+def speculation(call: _Call, switch: str) -> None:
+    """Turn speculation on or off. Running requests go on."""
+    call.run(Speculation(switch == "on"))
+
+
+@_order
+@click.argument("release")
+@click.option(
+    "--shadow",
+    type=_COUNT,
+    default=Plan().shadow,
+    show_default=True,
+    help="Requests that are repeated on it, and compared.",
+)
+@click.option(
+    "--canary",
+    type=_COUNT,
+    default=Plan().canary,
+    show_default=True,
+    help="The most requests that it answers before its speed is judged.",
+)
+@click.option(
+    "--share",
+    type=Positive(0.5),
+    default=Plan().share,
+    show_default=True,
+    help="Of the traffic, for the canary.",
+)
+@click.option(
+    "--margin",
+    type=click.FloatRange(0, 100),
+    default=Plan().margin,
+    show_default=True,
+    help="By which the canary may be slower.",
+)
+@click.option(
+    "--full",
+    type=_COUNT,
+    default=Plan().full,
+    show_default=True,
+    help="Requests at full traffic, before the old core is stopped.",
+)
+@click.option("--auto", is_flag=True, help="Go on from a canary that passes, with no `promote`.")
+@click.option(
+    "--wait", is_flag=True, help="Follow it until it ends or waits. Exits 1 if it aborts."
+)
+@kv_tokens_flag
+def deploy(call: _Call, release: str, wait: bool, kv_tokens: int | None, **plan: Any) -> int:
+    """Start RELEASE (an id, or a folder that the server can read) beside what is serving."""
+    name = str(Path(release).resolve()) if release and Path(release).is_dir() else release
+    status = call.server.ask(Deploy(name, Plan(**plan), kv_tokens))
+    if wait:
+        status = _follow(call.server, status)
+    call.show(status)
+    stages = [e.after for e in status.events if e.after in ("shadow", "aborted")]
+    return int(stages[-1:] == ["aborted"])
+
+
+def _follow(server: Server, status: Status) -> Status:
+    told = ""
+    while (deploy := status.deploy) and not deploy.verdict:
+        if (stage := display.describe_stage(deploy)) != told:
+            click.echo(told := stage, err=True)
+        time.sleep(_POLL_SECONDS)
+        status = server.ask(Look())
+    return status
+
+
+@_order
+@click.option("--force", is_flag=True, help="Even if the stage has not passed its gate.")
+def promote(call: _Call, force: bool) -> None:
+    """Move the deploy to its next stage."""
+    call.run(Promote(force))
+
+
+@_order
+@click.argument("level", type=click.Choice(ROLLBACKS, case_sensitive=False), required=False)
+def rollback(call: _Call, level: Any) -> None:
+    """Walk down to LEVEL. With none: end the deploy under way, or else go to TARGET_ONLY."""
+    call.run(Rollback(level))
