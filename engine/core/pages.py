@@ -94,6 +94,18 @@ class PageTable:
                 if (index + 1) * PAGE <= request.draft_length:
                     self._drafted.add(page)
 
+    def rewind(self, request: Request, length: int) -> None:
+        """Forgets the KV from `length` on. A known page is given up, as others may read it."""
+        length = min(length, request.target_length)
+        whole = length // PAGE
+        if length % PAGE and request.pages[whole] in self._digest:
+            length = whole * PAGE
+        kept = pages_for(length)
+        for page in reversed(request.pages[kept:]):
+            self._drop(page)
+        del request.pages[kept:], request.digests[whole:]
+        request.target_length, request.mapped = length, min(request.mapped, kept)
+
     def release(self, request: Request, spoilt: bool = False) -> None:
         """A spoilt request met a value that is not finite, so none of its pages is trusted."""
         if spoilt:

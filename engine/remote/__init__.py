@@ -1,0 +1,1 @@
+"""A draft model as a service, and a target's use of one."""

@@ -1,0 +1,78 @@
+"""`engine draft-serve`"""
+
+import contextlib
+import gc
+from pathlib import Path
+
+import click
+
+from engine.front.access import API_KEY, Keys, is_loopback, read_key
+from engine.front.sockets import listening
+from engine.remote.drafter import DEFAULT_QUEUE, Drafter
+from engine.remote.model import DEFAULT_BATCH, load_draft_model
+from engine.remote.service import Service
+from engine.remote.wire import manifest_hash, split_address
+from graphs.bundle import Bundle
+from graphs.errors import UserError
+from plugins.records import PAGE
+from tools.flags import kv_tokens_flag, threads_flag
+from tools.progress import show_progress
+
+
+@click.command("draft-serve")
+@click.argument("path", metavar="BUNDLE", type=click.Path(path_type=Path))
+@click.option(
+    "--listen",
+    "--socket",
+    "address",
+    metavar="HOST:PORT",
+    required=True,
+    help="For targets. The host may be left out.",
+)
+@click.option(
+    "--api-key-file",
+    type=click.Path(path_type=Path, dir_okay=False),
+    help=f"The key that targets must show.  [default: ${API_KEY}]",
+)
+@click.option(
+    "--batch",
+    type=click.IntRange(1, 256),
+    default=DEFAULT_BATCH,
+    show_default=True,
+    help="Requests that are drafted for in one step.",
+)
+@click.option(
+    "--max-queue",
+    type=click.IntRange(0, 2048),
+    default=DEFAULT_QUEUE,
+    show_default=True,
+    help="Requests that may wait for a step. Any more are refused.",
+)
+@kv_tokens_flag
+@threads_flag
+def draft_serve(
+    path: Path,
+    address: str,
+    api_key_file: Path | None,
+    batch: int,
+    max_queue: int,
+    kv_tokens: int | None,
+    threads: int,
+) -> None:
+    """Serve a bundle's draft model to other servers."""
+    keys = Keys(read_key(API_KEY, api_key_file))
+    if not (is_loopback(split_address(address, "--listen", least_port=0)[0]) or keys.api):
+        raise UserError(
+            f"other machines can reach {address}, so it needs a key; "
+            f"set {API_KEY} or give --api-key-file"
+        )
+    bundle = Bundle(path)
+    with listening(address) as (listener, bound):
+        with show_progress() as progress:
+            runner = load_draft_model(bundle, threads, kv_tokens, batch, progress)
+        service = Service(listener, Drafter(runner, max_queue), manifest_hash(bundle), keys)
+        gc.freeze()
+        served = f"{runner.spec.target.name}, with {runner.pages * PAGE} tokens of KV"
+        with contextlib.suppress(KeyboardInterrupt):  # it holds nothing that must be saved
+            click.echo(f"ready on {bound}: drafting with {served}", err=True)
+            service.run()
