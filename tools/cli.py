@@ -14,6 +14,7 @@ from graphs.errors import UserError
 _COMMANDS = (
     "build",
     "serve",
+    "draft-serve",
     "bench",
     "profile",
     "plan",

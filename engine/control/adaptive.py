@@ -76,6 +76,10 @@ class Adaptive(Policy):
             self.decisions.append(Decision(self._round, self.epoch, *found))
         return action
 
+    def promises(self) -> list[Candidate]:
+        standing = self._feasible[self.hysteresis.k]
+        return [standing, self._offer] if self._offer else [standing]
+
     def guided_k(self, action: Action) -> int:
         """Their drafts are certain or likely, so only a saturated server goes without."""
         return action.k if self.saturated else self._depths[-1]

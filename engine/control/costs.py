@@ -90,7 +90,7 @@ class Costs:
         bucket = self._spec.bucket_for(requests, action.k)
         bucket = bucket._replace(drafted=action.proposer == "model")
         ms = self.planes[bucket].ms(requests * (action.k + 1), tokens)
-        return ms * self.scale(bucket)[0] * self._envelope
+        return (ms * self.scale(bucket)[0] + action.wait_ms) * self._envelope
 
     def fits(self, ms: float, limit_ms: float) -> bool:
         return ms * self._envelope <= limit_ms

@@ -9,7 +9,8 @@ from graphs.spec import Bucket
 if TYPE_CHECKING:
     from engine.core.requests import Request
 
-Proposer = Literal["none", "model", "lookup"]
+# An action says "remote", and a decision names the mode too.
+Proposer = Literal["none", "model", "lookup", "remote", "remote-ordinary", "remote-parallel"]
 
 
 class Action(msgspec.Struct, frozen=True):
@@ -17,6 +18,8 @@ class Action(msgspec.Struct, frozen=True):
 
     proposer: Proposer
     k: int
+    drafts: dict[int, list[int]] | None = None  # a remote drafter's, by request key
+    wait_ms: float = 0.0  # that such a round is expected to wait for them
 
 
 PLAIN = Action("none", 0)

@@ -12,7 +12,7 @@ from graphs.priors import Evidence
 from graphs.spec import Spec
 from graphs.surface import Surface
 
-PROPOSERS = ("auto", "model", "lookup")
+PROPOSERS = ("auto", "model", "lookup", "remote")
 _RANGE = re.compile(r"([0-9]{1,6})(?:-([0-9]{1,6}))?=([0-9]{1,6})")
 _EXAMPLE = "schedule:1-2=5,3-8=1"
 
@@ -23,14 +23,21 @@ def split_policies(text: str) -> list[str]:
     return list(dict.fromkeys("".join(name.split()) for name in names))
 
 
-def read_policy(name: str, spec: Spec, proposer: str = "auto") -> tuple[list[int] | None, str]:
-    """K for each number of requests, or None to adapt; and the proposer, which `@` overrides."""
+def read_policy(
+    name: str, spec: Spec, proposer: str = "auto", remote: bool = False
+) -> tuple[list[int] | None, str]:
+    """K for each number of requests, or None to adapt; and the proposer, which `@` overrides.
+
+    `remote` says whether there is a remote drafter.
+    """
     rule, _, own = name.partition("@")
     proposer = own or proposer
     if proposer not in PROPOSERS:
         raise UserError(f"there is no proposer {proposer!r}; we have {', '.join(PROPOSERS)}")
     if proposer == "model" and spec.draft is None:
         raise UserError("the proposer `model` needs a draft model; build with --draft")
+    if proposer == "remote" and not remote:
+        raise UserError("the proposer `remote` is for `engine serve --remote-draft HOST:PORT`")
     if rule == "adaptive":
         return (None if len(spec.ks) > 1 else [0]), proposer
     if rule.startswith("schedule:"):

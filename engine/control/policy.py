@@ -4,7 +4,8 @@ from collections import deque
 from collections.abc import Sequence
 
 from engine.control.costs import Costs
-from engine.control.decisions import PLAIN, Action, Decision, Load, Observation, Proposer
+from engine.control.decisions import PLAIN, Action, Candidate, Decision, Load, Observation, Proposer
+from engine.core.messages import RemoteStats
 from engine.core.requests import Request
 
 KEPT_DECISIONS = 64
@@ -19,9 +20,19 @@ class Policy:
         self.drafting = False  # whether it would for a request that came now
         self.saturated = False
 
+    def admit(self, request: Request) -> None:
+        """Told of each request that may speculate, before its prefill."""
+
     def choose(self, ready: list[Request], load: Load) -> Action:
         """May also set how deep each request goes."""
         raise NotImplementedError
+
+    def promises(self) -> list[Candidate]:
+        """At the last choice: what stands, and then lookup's offer if it made one."""
+        return []
+
+    def remote_stats(self) -> RemoteStats | None:
+        return None
 
     def guided_k(self, action: Action) -> int:
         """How many drafts a request with a grammar may bring to a round of this action."""

@@ -10,6 +10,7 @@ class Counters:
     def __init__(self, deepest: int) -> None:
         self.rounds: Counter[Bucket] = Counter()
         self.prefills = self.dropped = 0
+        self.remote_rounds = 0  # of those with host drafts
         self.timed_ms = self.plain_ms = 0.0
         self.verdicts = [0] * VERDICT**2  # how many lanes had each
         self._depths = range(1, deepest + 1)
@@ -24,7 +25,8 @@ class Counters:
         found: Counter[str] = Counter()
         for bucket, count in self.rounds.items():
             found["model" if bucket.drafted else "lookup" if bucket.k else "none"] += count
-        return dict(found)
+        found.update(remote=self.remote_rounds, lookup=-self.remote_rounds)
+        return dict(+found)
 
     @property
     def reached(self) -> list[int]:

@@ -97,7 +97,12 @@ class Core:
         self._land()
         self._flight = flight
         # Host drafts are made from published tokens, so no round is queued behind theirs.
-        if flight and (not self.runner.device.queues or flight.bucket.hosted or guided):
+        if flight and (
+            not self.runner.device.queues
+            or flight.bucket.hosted
+            or guided
+            or action.proposer == "remote"
+        ):
             self._land()
         elif flight and not self.scheduler.running:
             self._abandon()  # it is all padding, and an idle core must hold nothing of the device's
@@ -108,6 +113,8 @@ class Core:
         for request in self.scheduler.admit():
             early = policy.may_draft if mode == "always" else mode == "eligible" and policy.drafting
             request.with_draft = early and request.speculate and self._speculation
+            if request.speculate and self._speculation:
+                policy.admit(request)
         self._prefiller.begin_step()
         if unready := [request for request in self.scheduler.running if not request.prefilled]:
             self._prefiller.prompts(unready, self._prefill_budget())
@@ -173,7 +180,7 @@ class Core:
 
     def stats(self) -> Stats:
         counters, scheduler, costs = self.counters, self.scheduler, self.policy.costs
-        pages = scheduler.pages
+        pages, remote = scheduler.pages, self.policy.remote_stats()
         return Stats(
             rounds_by_k=counters.rounds_by_k,
             rounds_by_proposer=counters.rounds_by_proposer,
@@ -188,11 +195,12 @@ class Core:
             cache_states=dict(Counter(request.state.value for request in scheduler.running)),
             speculation=self._speculation,
             level=self.level,
-            timed_ms=counters.timed_ms,
+            timed_ms=counters.timed_ms + (remote.totals.wait_ms if remote else 0.0),
             plain_ms=counters.plain_ms,
             saturated=self.policy.saturated,
             drift=costs.drift() if costs else None,
             max_gap_ms=self.max_gap_ms if costs else None,
             pages=Pages(pages.total, pages.free, pages.cached),
             core_pid=os.getpid(),
+            remote=remote,
         )

@@ -19,6 +19,8 @@ from engine.core.intake import Intake
 from engine.core.loop import Core
 from engine.core.messages import Cancel, Command, SetLevel, Start, Submit, frame
 from engine.core.sentinel import Sentinel, Spoilt
+from engine.remote.policy import Remote
+from engine.remote.wire import manifest_hash
 from graphs.bundle import Bundle
 from graphs.errors import UserError
 from graphs.prepared import prepare
@@ -55,7 +57,10 @@ def _start(start: Start) -> tuple[Core, Intake, messages.Ready]:
     bundle = Bundle(Path(start.bundle))
     prepared = prepare(bundle, start.threads)
     spec, surface = prepared.recipe.spec, prepared.profile.surface
-    policy = make_policy(start.policy, spec, surface, prepared.priors, start.proposer)
+    terms = (start.policy, spec, surface, prepared.priors, start.proposer)
+    policy = (
+        Remote(start.remote, manifest_hash(bundle), *terms) if start.remote else make_policy(*terms)
+    )
     core = Core(prepared.load(start.kv_tokens, start.spoken_for), policy, limits=start.limits)
     promise = prepared.check.equality.promise
     grammars = Grammars(bundle.source_folder / TOKENIZER, spec.vocab, bundle.text.eos_tokens)

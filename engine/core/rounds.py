@@ -69,8 +69,10 @@ class Rounds:
                 self._load(request)
         if action.proposer == "model":
             depths = self._plan_model(ready, action.k)
-        else:
+        elif action.drafts is None:
             depths = self._plan_hosted(ready, action.k)
+        else:
+            depths = self._plan_given(ready, action.drafts)
         bucket = self._bucket(len(ready), max(depths), action.proposer == "model")
         if guided_k is not None:
             bucket = self._steer(ready, depths, bucket, guided_k)
@@ -169,6 +171,20 @@ class Rounds:
             request.ahead += depth + 1
             depths.append(depth)
             at += _LANE
+        return depths
+
+    def _plan_given(self, ready: list[Request], given: dict[int, list[int]]) -> list[int]:
+        """A remote drafter's drafts."""
+        depths = []
+        for lane, request in enumerate(ready):
+            drafts = given.get(request.key, [])
+            depth = len(drafts)
+            if request.length + request.ahead + depth >= request.room:
+                depth = self._make_room(request, depth)
+            _PACK[depth](self._bytes, lane * _LANE, request.slot, depth, 1, 0, *drafts[:depth])
+            request.ahead += depth + 1
+            depths.append(depth)
+        self._counters.remote_rounds += any(depths)
         return depths
 
     def _steer(self, ready: list[Request], depths: list[int], bucket: Bucket, k: int) -> Bucket:

@@ -10,7 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from engine.control.decisions import Decision
-from engine.core.messages import AskDecisions, AskStats, Emitted, Stats
+from engine.core.messages import AskDecisions, AskStats, Emitted, RemoteStats, Stats
 from engine.front.answer import Answer
 from engine.front.cores import Cores
 
@@ -131,6 +131,35 @@ def _of_core(stats: Stats) -> Iterator[Metric]:
     if stats.drift:
         yield _gauge("round_time_ratio", "Measured over profiled", stats.drift.time_ratio)
         yield _gauge("drift", "The verdict on the profile", {stats.drift.verdict: 1}, "verdict")
+    if stats.remote:
+        yield from _of_remote(stats.remote)
+
+
+def _of_remote(remote: RemoteStats) -> Iterator[Metric]:
+    totals = remote.totals
+    replies = totals.replies | {"malformed": remote.malformed}
+    fates = {"reused": totals.reused, "invalidated": totals.invalidated}
+    stages = {"network": totals.network_ms, "queue": totals.queue_ms, "compute": totals.compute_ms}
+    seconds = {stage: ms / 1000 for stage, ms in stages.items()}
+    trouble = {remote.trouble: 1} if remote.trouble else {}
+    yield _gauge("remote_connected", "Whether the drafter has taken this server", remote.connected)
+    yield _gauge("remote_trouble", "Why the drafter is not in use", trouble, "kind")
+    yield _gauge("remote_mode", "The controller's choice", {remote.mode: 1}, "mode")
+    yield _counter("remote_connections", "Each is a failure epoch", remote.connections)
+    yield _counter("remote_rounds", "By their coordination", totals.rounds, "mode")
+    yield _counter("remote_waits", "Rounds that waited for drafts", totals.waits)
+    yield _counter("remote_timeouts", "Rounds that gave up waiting", totals.missed)
+    yield _counter("remote_wait_seconds", "The target's idle time", totals.wait_ms / 1000)
+    yield _counter("remote_requests", "Sent to the drafter", totals.requests)
+    yield _counter("remote_send_seconds", "To encode and send them", totals.send_ms / 1000)
+    yield _counter("remote_replies", "By what became of them", replies, "outcome")
+    yield _counter("remote_parallel_drafts", "Made during a round", fates, "fate")
+    yield _counter("remote_drafts", "Replies with drafts, as in the next two", totals.timed)
+    yield _counter("remote_draft_seconds", "From request to reply", seconds, "stage")
+    yield _counter("remote_foreign_lanes", "Other targets' in the same steps", totals.foreign_lanes)
+    if remote.invalidation_ratio is not None and remote.critical_ratio is not None:
+        yield _gauge("remote_invalidation_ratio", "r, as estimated", remote.invalidation_ratio)
+        yield _gauge("remote_critical_ratio", "Parallel pays for r below it", remote.critical_ratio)
 
 
 def _of_decision(decision: Decision) -> Iterator[Metric]:
