@@ -1,4 +1,4 @@
-"""Prices the two ways to work with a remote drafter, and holds a choice among them and local drafts.
+"""Prices the two ways to work with a remote drafter, and holds a choice of them or local drafts.
 
 An ordinary round waits for its drafts. A parallel one had them made during the round before, on the
 guess that all of that round's drafts would be accepted, and the token after them be the drafter's

@@ -173,7 +173,7 @@ class RemoteTally(msgspec.Struct):
 class RemoteStats(msgspec.Struct, frozen=True, kw_only=True):
     address: str
     connected: bool
-    # unreachable, overloaded, late, malformed, unauthorized or incompatible. Never a drafter's words.
+    # unreachable, overloaded, late, malformed, unauthorized or incompatible: never free text.
     trouble: str | None
     mode: str  # local, ordinary or parallel
     k: int

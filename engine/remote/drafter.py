@@ -75,7 +75,7 @@ class Drafter:
             self.release(name)
 
     def step(self) -> None:
-        """One token for each job that is ready, or one chunk of a prompt. Targets wait for tokens."""
+        """One token for each job that is ready, or less urgently one chunk of a prompt."""
         now, ready, unready = self._clock(), [], []
         for job in list(self._jobs.values()):
             if job.ask.deadline_ms is not None and 1000 * (now - job.arrived) > job.ask.deadline_ms:

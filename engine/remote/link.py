@@ -5,6 +5,7 @@ import queue
 import socket
 import threading
 import time
+from collections.abc import Callable
 from typing import Literal
 
 import msgspec
@@ -18,8 +19,8 @@ _GREETING_SECONDS = 2.0
 _RETRY_SECONDS = (0.05, 2.0)  # at first, and at most
 _MOST_UNSENT_BYTES = 4 * wire.MOST_REQUEST_BYTES
 _MOST_UNREAD = 1 << 14  # results, which an idle core does not collect
-_WELCOME = msgspec.msgpack.Decoder(wire.Welcome)
-_RESULT = msgspec.msgpack.Decoder(wire.DraftResult)
+_WELCOME = msgspec.msgpack.Decoder(wire.Welcome).decode
+_RESULT = msgspec.msgpack.Decoder(wire.DraftResult).decode
 
 
 class Channel:
@@ -52,7 +53,6 @@ class Channel:
         try:
             while self.results.qsize() < _MOST_UNREAD:
                 result = _receive(self._connection, received, _RESULT)
-                assert isinstance(result, wire.DraftResult)
                 self.heard = time.perf_counter()
                 self.results.put((self.heard, result))
         finally:
@@ -103,7 +103,6 @@ class Link:
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 connection.sendall(self._hello)
                 welcome = _receive(connection, received := bytearray(), _WELCOME)
-                assert isinstance(welcome, wire.Welcome)
                 if welcome.refusal or welcome.version != wire.VERSION:
                     return welcome.refusal or "incompatible"
                 connection.settimeout(None)
@@ -122,9 +121,9 @@ class Link:
 
 
 def _receive(
-    connection: socket.socket, received: bytearray, decoder: msgspec.msgpack.Decoder
-) -> object:
-    while (message := wire.take(received, decoder, wire.MOST_SHORT_BYTES)) is None:
+    connection: socket.socket, received: bytearray, decode: Callable[[bytes], wire.Message]
+) -> wire.Message:
+    while (message := wire.take(received, decode, wire.MOST_SHORT_BYTES)) is None:
         if not (data := connection.recv(1 << 16)):
             raise ConnectionResetError
         received += data

@@ -15,7 +15,7 @@ _KS = (0, 1, 7)  # rows beyond the first read the tokens that a target added sin
 
 
 class _DraftAlone(Bundle):
-    """A view of the same source. Its derived sets go to the user's cache, under an id of its own."""
+    """A view of the same source. Its derived sets go to the user's cache, under its own id."""
 
     def __init__(self, whole: Bundle, batch: int) -> None:
         super().__init__(whole.path)

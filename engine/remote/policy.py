@@ -85,7 +85,9 @@ class Remote(Policy):
         self.drafting = self._local.drafting and mode == "local"
         if mode == "local" or self._lookup_is_better(local):
             proposer.scout(tracks)
-            self._explain(len(ready), local, reason or (explained and explained.reason), explained)
+            self._explain(
+                len(ready), local, reason or (explained.reason if explained else None), explained
+            )
             return local
         chosen = Action("remote-parallel" if mode == "parallel" else "remote-ordinary", k)
         self._explain(len(ready), chosen, reason, explained)

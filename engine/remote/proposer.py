@@ -31,14 +31,14 @@ class Proposer:
         self._tracks: dict[int, Track] = {}  # by key
         self._channel: Channel | None = None
         self._round = self._iteration = self._resting_until = 0
-        self._patience, self._overloaded = MOST_PATIENCE, False
+        self._patience, self._overloaded, self._late = MOST_PATIENCE, False, False
         self._unanswered_since: float | None = None
 
     @property
     def trouble(self) -> str | None:
         if self.link.fault:
             return self.link.fault
-        return "overloaded" if self._overloaded else "late" if self._patience < 1 else None
+        return "overloaded" if self._overloaded else "late" if self._late else None
 
     @property
     def usable(self) -> bool:
@@ -53,6 +53,7 @@ class Proposer:
         """Takes in what has arrived. Returns the tracks of those whom the drafter may serve."""
         self._round += 1
         self._patience = min(self._patience + PATIENCE_A_ROUND, MOST_PATIENCE)
+        self._late = self._patience < (MOST_PATIENCE if self._late else 1)
         self._follow_link()
         while self._channel and self._receive(0.0):
             pass
@@ -114,7 +115,7 @@ class Proposer:
     def stop(self) -> None:
         self.release_finished(everything=True)
         self.link.stop()
-        self._channel, self._patience, self._overloaded = None, MOST_PATIENCE, False
+        self._channel, self._overloaded, self._late = None, False, False
 
     def _follow_link(self) -> None:
         since = self._unanswered_since

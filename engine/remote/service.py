@@ -16,8 +16,8 @@ from engine.remote.drafter import Drafter
 MOST_TARGETS = 512
 GREETING_SECONDS = 5.0
 _MOST_UNSENT_BYTES = 1 << 20
-_GREETING = msgspec.msgpack.Decoder(wire.Hello)
-_ORDERS = msgspec.msgpack.Decoder(wire.DraftRequest | wire.Release)
+_GREETING = msgspec.msgpack.Decoder(wire.Hello).decode
+_ORDERS = msgspec.msgpack.Decoder(wire.DraftRequest | wire.Release).decode
 
 
 class _Target:
@@ -83,7 +83,7 @@ class Service:
 
     def _greet(self, target: _Target) -> None:
         hello = wire.take(target.received, _GREETING, wire.MOST_SHORT_BYTES)
-        if not isinstance(hello, wire.Hello):
+        if hello is None:
             return
         if self._keys.api and not self._keys.of_holder(hello.key or ""):
             self._close(target, wire.Welcome("unauthorized"))
@@ -93,7 +93,7 @@ class Service:
             target.welcome = True
             target.unsent += wire.pack(wire.Welcome())
 
-    def _obey(self, target: _Target, order: object) -> None:
+    def _obey(self, target: _Target, order: wire.DraftRequest | wire.Release) -> None:
         match order:
             case wire.Release(version=wire.VERSION):
                 self._drafter.release((target.number, order.request_id))

@@ -3,7 +3,8 @@
 import re
 import zlib
 from array import array
-from typing import Annotated, Literal
+from collections.abc import Callable
+from typing import Annotated, Literal, TypeVar
 
 import msgspec
 from tokenizers import Tokenizer
@@ -21,6 +22,7 @@ MOST_DEPTH = MAX_K + 1  # a parallel draft also guesses the token that the targe
 MOST_SHORT_BYTES = 1 << 12  # of a greeting, and of anything that a drafter says
 MOST_REQUEST_BYTES = 1 << 23
 
+Message = TypeVar("Message")
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 _Serial = Annotated[int, msgspec.Meta(ge=0)]
 _Amount = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
@@ -103,7 +105,7 @@ def pack(message: _Envelope) -> bytes:
     return LENGTH.pack(len(body)) + body
 
 
-def take(buffer: bytearray, decoder: msgspec.msgpack.Decoder, most_bytes: int) -> object | None:
+def take(buffer: bytearray, decode: Callable[[bytes], Message], most_bytes: int) -> Message | None:
     """Takes the first message off `buffer`, if all of it has come."""
     if len(buffer) < LENGTH.size:
         return None
@@ -115,10 +117,9 @@ def take(buffer: bytearray, decoder: msgspec.msgpack.Decoder, most_bytes: int) -
     body = bytes(buffer[LENGTH.size : end])
     del buffer[:end]
     try:
-        message: object = decoder.decode(body)
+        return decode(body)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise Malformed from error
-    return message
 
 
 def prefix_digest(tokens: "array[int]") -> int:

@@ -1,0 +1,283 @@
+"""Ordinary against parallel remote drafting, with a core each for target and drafter.
+
+python -m tools.bench.remote BUNDLE
+"""
+
+import contextlib
+import os
+import random
+import statistics
+import subprocess
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+import msgspec
+
+from engine.control.coordination import critical_ratio
+from engine.control.names import make_policy, read_policy
+from engine.control.policy import Policy
+from engine.core.loop import Core
+from engine.core.messages import RemoteDraft, RemoteMode, RemoteTally, Submit
+from engine.front.access import API_KEY
+from engine.front.prompts import Prompts
+from engine.remote.policy import Remote
+from engine.remote.wire import manifest_hash
+from graphs.bundle import Bundle
+from graphs.errors import UserError
+from graphs.prepared import prepare
+from graphs.runner import Runner
+from graphs.sampling import Sampling
+from graphs.storage import require_writable, write_record
+from tools.bench.prompts import OUR_PROMPTS, read_prompts
+from tools.bench.proxy import Proxy, delaying
+from tools.cli import run
+from tools.flags import numbers
+from tools.progress import show_progress
+from tools.tables import print_table
+
+FORMAT_VERSION = 1
+_MODES: tuple[RemoteMode, ...] = ("ordinary", "parallel", "auto")
+_RESAMPLES = 2000
+
+
+class Figures(msgspec.Struct):
+    """One arm's. Decoding is timed from the end of an answer's first round."""
+
+    name: str
+    delay_ms: int | None
+    tokens: list[int] = []  # by prompt, as is the next
+    ms: list[float] = []
+    same_tokens: bool = True  # as plain decoding's
+    rounds_by_proposer: dict[str, int] = {}
+    full_rounds: int = 0  # that verified K drafts, over which the next two are summed
+    full_tokens: int = 0
+    full_ms: float = 0.0  # without the wait for drafts
+    remote: RemoteTally | None = None
+
+    @property
+    def rate(self) -> float:
+        return 1000 * sum(self.tokens) / sum(self.ms)
+
+
+class Terms(msgspec.Struct):
+    """The formula's inputs, from the arms with the least delay."""
+
+    plain_ms: float
+    verify_ms: float  # T_T
+    step_ms: float  # T_D
+    tokens: float  # L
+    invalidated: float  # r
+
+
+class Row(msgspec.Struct):
+    """Tokens a second for ordinary and for parallel, and the r* that a prediction implies."""
+
+    delay_ms: int
+    measured: tuple[float, float]
+    ratio: tuple[float, float, float]  # parallel over ordinary, and its 95% interval
+    formula: tuple[float, float, float]  # with the delay added to the ordinary round
+    refined: tuple[float, float, float]  # and with cheap plain rounds, and drafts not all hidden
+    adaptive: float
+
+
+class Report(msgspec.Struct):
+    format_version: int
+    models: dict[str, str]
+    machine: str
+    prompts: str
+    max_tokens: int
+    k: int
+    terms: Terms
+    rows: list[Row]
+    arms: list[Figures]
+
+
+class _Arm:
+    def __init__(self, name: str, delay_ms: int | None, runner: Runner, policy: Policy) -> None:
+        self.core, self.figures = Core(runner, policy), Figures(name, delay_ms)
+
+    def answer(self, submit: Submit, k: int) -> list[int]:
+        core, figures, tokens = self.core, self.figures, list[int]()
+        core.scheduler.submit(submit)
+        while not tokens:
+            tokens += [token for event in core.step() for token in event.tokens]
+        first, whole_ms = len(tokens), 0.0
+        while not core.idle:
+            waited_ms, began = self._waited_ms(), time.perf_counter()
+            events = core.step()
+            ms = 1000 * (time.perf_counter() - began)
+            whole_ms += ms
+            for event in events:
+                tokens += event.tokens
+                if event.drafted == k:
+                    figures.full_rounds += 1
+                    figures.full_tokens += len(event.tokens)
+                    figures.full_ms += ms - (self._waited_ms() - waited_ms)
+        figures.tokens.append(len(tokens) - first)
+        figures.ms.append(whole_ms)
+        stats = core.stats()
+        figures.rounds_by_proposer = stats.rounds_by_proposer
+        figures.remote = stats.remote.totals if stats.remote else None
+        return tokens
+
+    def _waited_ms(self) -> float:
+        policy = self.core.policy
+        return policy.proposer.tally.wait_ms if isinstance(policy, Remote) else 0.0
+
+
+def read_terms(plain: Figures, ordinary: Figures, parallel: Figures, k: int) -> Terms:
+    waited, ahead = ordinary.remote, parallel.remote
+    if not (waited and ahead and ordinary.full_rounds and ahead.reused + ahead.invalidated):
+        raise UserError("too few drafts came in time to judge by; raise --max-tokens")
+    return Terms(
+        plain_ms=1000 / plain.rate,
+        verify_ms=ordinary.full_ms / ordinary.full_rounds,
+        step_ms=waited.compute_ms / waited.timed / k,
+        tokens=ordinary.full_tokens / ordinary.full_rounds,
+        invalidated=ahead.invalidated / (ahead.reused + ahead.invalidated),
+    )
+
+
+def predict(terms: Terms, k: int, delay_ms: float, refined: bool) -> tuple[float, float, float]:
+    r, tokens, parallel_ms = terms.invalidated, terms.tokens, terms.verify_ms
+    ordinary_ms = terms.verify_ms + k * terms.step_ms + delay_ms
+    if refined:
+        ahead_ms = (k + 1) * terms.step_ms + delay_ms
+        parallel_ms = r * max(terms.plain_ms, ahead_ms) + (1 - r) * max(terms.verify_ms, ahead_ms)
+    rates = (1000 * tokens / ordinary_ms, 1000 * (r + (1 - r) * tokens) / parallel_ms)
+    return *rates, critical_ratio(tokens, ordinary_ms, parallel_ms)
+
+
+def _ratio(one: Figures, other: Figures) -> tuple[float, float, float]:
+    """With an interval from resampling the prompts."""
+    draw, prompts, found = random.Random(0), range(len(one.ms)), []
+    for _ in range(_RESAMPLES):
+        times = Counter(draw.choices(prompts, k=len(prompts))).items()
+        ours, theirs = (
+            sum(n * arm.tokens[at] for at, n in times) / sum(n * arm.ms[at] for at, n in times)
+            for arm in (one, other)
+        )
+        found.append(ours / theirs)
+    low, *_, high = statistics.quantiles(found, n=40)
+    return one.rate / other.rate, low, high
+
+
+def _rows(arms: list[Figures], delays: list[int], k: int) -> tuple[Terms, list[Row]]:
+    by_delay = {delay: [arm for arm in arms if arm.delay_ms == delay] for delay in delays}
+    least = by_delay[delays[0]]
+    terms, rows = read_terms(arms[0], least[0], least[1], k), []
+    for delay, (ordinary, parallel, adaptive) in by_delay.items():
+        formula, refined = (predict(terms, k, delay, refined) for refined in (False, True))
+        measured, ratio = (ordinary.rate, parallel.rate), _ratio(parallel, ordinary)
+        rows.append(Row(delay, measured, ratio, formula, refined, adaptive.rate))
+    return terms, rows
+
+
+@contextlib.contextmanager
+def _drafter(path: Path, cpu: int) -> Iterator[int]:
+    """Yields its port. A child takes its parent's processors."""
+    command = [sys.executable, "-P", "-m", "tools", "draft-serve", str(path), "--threads", "1"]
+    environment = {name: value for name, value in os.environ.items() if name != API_KEY}
+    os.sched_setaffinity(0, {cpu})
+    with subprocess.Popen(
+        [*command, "--listen", "127.0.0.1:0"], stderr=subprocess.PIPE, text=True, env=environment
+    ) as process:
+        try:
+            assert process.stderr
+            said = ""
+            while not said.startswith("ready on "):
+                if not (line := process.stderr.readline()):
+                    raise UserError(f"the drafter did not start: {said.strip()}")
+                said = line
+            yield int(said.split(":")[1])
+        finally:
+            process.kill()
+
+
+@click.command()
+@click.argument("path", metavar="BUNDLE", type=click.Path(path_type=Path))
+@click.option("--prompts", type=click.Path(path_type=Path), default=OUR_PROMPTS)
+@click.option("--limit", type=click.IntRange(1), help="Take so many prompts, evenly spaced.")
+@click.option("--max-tokens", type=click.IntRange(32), default=64, show_default=True)
+@click.option("--k", type=click.IntRange(1), default=3, show_default=True)
+@click.option("--delays", callback=numbers, default="0,25,50,100", help="Round trips, in ms.")
+@click.option("--json", "json_path", type=click.Path(path_type=Path))
+def compare(
+    path: Path,
+    prompts: Path,
+    limit: int | None,
+    max_tokens: int,
+    k: int,
+    delays: list[int],
+    json_path: Path | None,
+) -> None:
+    """One greedy request at a time. The arms take each prompt in turn, in random order."""
+    bundle, cpus, delays = Bundle(path), sorted(os.sched_getaffinity(0)), sorted(set(delays))
+    spec, fixed = bundle.spec, f"fixed:{k}"
+    read_policy(fixed, spec)
+    if len(cpus) < 2:
+        raise UserError("the target and the drafter need a core each")
+    if not 0 <= delays[0] <= delays[-1] <= 1000:
+        raise click.BadParameter("each must be from 0 to 1000", param_hint="--delays")
+    if json_path:
+        require_writable(json_path)
+    work = read_prompts(prompts, Prompts(bundle), spec, limit)
+    sampling = Sampling(max_tokens=max_tokens, min_tokens=8, stop_tokens=bundle.text.eos_tokens)
+    with _drafter(path, cpus[-1]) as port, show_progress() as progress:
+        os.sched_setaffinity(0, {cpus[0]})
+        prepared = prepare(bundle, 1, progress)
+        runner, known = prepared.load(1), (spec, prepared.profile.surface, prepared.priors)
+        arms = [_Arm(name, None, runner, make_policy(name, *known)) for name in ("off", fixed)]
+        shared = manifest_hash(bundle)
+        for delay in delays:
+            address = Proxy(port, delaying(delay / 1000)).address
+            for mode in _MODES:
+                name = "adaptive@remote" if mode == "auto" else f"{fixed}@remote"
+                policy = Remote(RemoteDraft(address, mode=mode), shared, name, *known)
+                arms.append(_Arm(f"{name} {mode}", delay, runner, policy))
+        order = random.Random(0)
+        for key, prompt in enumerate(work):
+            progress("Answering", key, len(work))
+            submit = Submit(key, prompt.tokens, sampling)
+            answers = {arm: arm.answer(submit, k) for arm in order.sample(arms, len(arms))}
+            for arm in arms:
+                arm.figures.same_tokens &= answers[arm] == answers[arms[0]]
+    figures = [arm.figures for arm in arms]
+    models = {str(role): f"{model.name} ({model.format})" for role, model in spec.models.items()}
+    subject = (models, prepared.profile.machine, prompts.name, max_tokens, k)
+    report = Report(FORMAT_VERSION, *subject, *_rows(figures, delays, k), figures)
+    if json_path:
+        write_record(json_path, report)
+    _show(report)
+
+
+def _show(report: Report) -> None:
+    head = ["Delay, ms", "Measured", "Ratio", "Formula (r*)", "Refined (r*)", "Adaptive"]
+    lines = [
+        [
+            str(row.delay_ms),
+            "{:.1f}, {:.1f}".format(*row.measured),
+            "{:.2f} ({:.2f} to {:.2f})".format(*row.ratio),
+            "{:.1f}, {:.1f} ({:.2f})".format(*row.formula),
+            "{:.1f}, {:.1f} ({:.2f})".format(*row.refined),
+            f"{row.adaptive:.1f}",
+        ]
+        for row in report.rows
+    ]
+    print_table("Tokens a second: ordinary, parallel", head, lines)
+    terms, (plain, local, *_) = report.terms, report.arms
+    click.echo(
+        f"T_T {terms.verify_ms:.1f} ms, T_D {terms.step_ms:.1f} ms, L {terms.tokens:.2f}, "
+        f"r {terms.invalidated:.2f}. With no drafter: {plain.rate:.1f} tokens/s under off, "
+        f"{local.rate:.1f} under {local.name}."
+    )
+    if differing := [arm.name for arm in report.arms if not arm.same_tokens]:
+        raise UserError(f"{differing[0]} gave other tokens than plain decoding")
+
+
+if __name__ == "__main__":
+    run(compare, "python -m tools.bench.remote")
