@@ -67,7 +67,8 @@ class Drafter:
             self._finish(job)
 
     def release(self, name: Name) -> None:
-        self._jobs.pop(name, None)
+        if name in self._jobs:
+            self._finish(self._jobs[name], "cancelled")  # a target takes silence for a hang
         self.sessions.drop(name)
 
     def forget(self, target: int) -> None:

@@ -108,8 +108,6 @@ class Proposer:
             del self._tracks[key]
             if self._channel:
                 self._channel.unsent += wire.pack(wire.Release(key))
-        if not self._tracks:
-            self._unanswered_since = None
         self._flush()
 
     def stop(self) -> None:

@@ -52,13 +52,13 @@ def rewriting(**fields):
 
 
 def unreliable(draw, late_seconds):
-    """Delays, drops, repeats or garbles one reply in five."""
+    """Delays, drops, repeats or garbles one reply in four."""
 
     def meddle(reply):
         at = draw.randrange(len(reply))
         garbled = reply[:at] + bytes([reply[at] ^ 1 << draw.randrange(8)]) + reply[at + 1 :]
-        faults = [[(late_seconds, reply)], [], [(0, reply)] * 2, [(0, garbled)]]
-        return draw.choice(faults) if draw.random() < 0.2 else [(0, reply)]
+        faults = [[(late_seconds, reply)], [], [(0, reply)] * 2, *[[(0, garbled)]] * 3]
+        return draw.choice(faults) if draw.random() < 0.25 else [(0, reply)]
 
     return to_drafts(meddle)
 
