@@ -168,7 +168,9 @@ class Proposer:
         while due and (left := end - time.perf_counter()) > 0 and self._receive(left):
             due = [track for track in due if track.pending]
         for track in due:
-            track.pending, track.answered = None, False
+            track.pending = None
+        for track in self._tracks.values() if due else ():
+            track.answered = False  # it must show that it is alive before anyone waits again
         tally.waits += 1
         tally.wait_ms += 1000 * (time.perf_counter() - began)
         tally.missed += bool(due)

@@ -177,7 +177,8 @@ def test_few_rounds_wait_for_a_drafter_that_is_lost_in_mid_round(
         target.proxy.meddle = to_drafts(lose)
         target.answer_until(lambda r: lost_at and r.trouble == "unreachable")
         rounds, waits = target.rounds - lost_at[0][0], target.remote.totals.waits - lost_at[0][1]
-        assert waits <= 1 and waits < 0.05 * rounds
+        assert waits <= 2  # a prompt's answer may have been on its way, and passed for life
+        assert waits < 0.05 * rounds
     target.proxy.port = port  # as if it had been started again
     target.recover()
 
