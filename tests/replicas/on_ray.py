@@ -191,20 +191,20 @@ def test_the_key_the_limits_and_the_errors_are_the_servers(client):
 
 
 def test_conversations_spread_and_each_turn_finds_its_prefix(client):
-    homes = set()
+    def say(messages):
+        return client.chat.completions.create(model="any", messages=messages, max_tokens=1).usage
 
-    def turn(messages):
-        sent = client.chat.completions.create(model="any", messages=messages, max_tokens=1).usage
-        usages.append(sent)
-        messages += [{"role": "assistant", "content": "Yes"}, {"role": "user", "content": "Go on"}]
+    def converse(topic):
+        system = {"role": "system", "content": "Be brief"}
+        opening = [system, {"role": "user", "content": f"{topic} " * 30}]
+        more = [{"role": "assistant", "content": "Yes"}, {"role": "user", "content": "Go on"}]
+        first, second = say(opening), say(opening + more)
+        assert second.prompt_tokens_details.cached_tokens >= first.prompt_tokens - 16  # a page
 
-    for topic in range(24):  # all on one replica once in millions of runs
-        messages = [{"role": "system", "content": "Be brief"}]
-        messages, usages = [*messages, {"role": "user", "content": f"{topic} " * 30}], []
-        homes.add(who_serves(lambda: turn(messages)))  # noqa: B023
-        turn(messages)
-        assert usages[1].prompt_tokens_details.cached_tokens > usages[0].prompt_tokens - 17
-    assert len(homes) == 2
+    homes = []
+    while len(homes) < 10 or len(set(homes)) < 2:
+        assert len(homes) < 40, "every conversation went to one replica"
+        homes.append(who_serves(lambda: converse(len(homes))))
 
 
 def test_a_client_that_leaves_frees_its_slot():
