@@ -158,9 +158,12 @@ class Story:
 
 
 def begin_story(client, core):
+    """Leaves `core` stopped in the middle of it."""
+    others = {pid: stats.tokens for pid, stats in cores().items() if pid != core}
     with crawling(core):
         story = Story(client)
         story.read(20)
+    assert {pid: stats.tokens for pid, stats in cores().items()} == others
     return story
 
 
