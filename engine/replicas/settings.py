@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from engine.control.names import read_policy
 from engine.core.messages import DraftPrefill, Limits, Start
 from engine.front.server import Doors
+from engine.front.supervisor import HANG_SECONDS
 from graphs import host
 from graphs.bundle import Bundle
 from graphs.errors import UserError
@@ -30,7 +31,7 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     max_queue: Annotated[int, Meta(ge=1, le=2**24)] = Limits().max_queue
     max_connections: Annotated[int, Meta(ge=1, le=2**19)] = Doors().max_connections
     drain_seconds: Annotated[float, Meta(ge=0, le=86400)] = Doors().drain_seconds
-    hang_seconds: Annotated[float, Meta(ge=1, le=86400)] = Doors().hang_seconds
+    hang_seconds: Annotated[float, Meta(ge=1, le=86400)] = HANG_SECONDS
     api_key_file: str | None = None  # never the key itself, as Ray logs these and shows them
 
     @property
