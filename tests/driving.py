@@ -111,7 +111,7 @@ def running_server(bundle, *flags, **options):
         try:
             ready = process.stderr.readline()
             assert ready.startswith("ready on "), ready + process.stderr.read()
-            yield process, ready.split()[2].removesuffix(":")
+            yield process, ready.removeprefix("ready on ").partition(": ")[0]
         finally:
             process.kill()
 

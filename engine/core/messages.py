@@ -185,7 +185,7 @@ class RemoteStats(msgspec.Struct, frozen=True, kw_only=True):
     totals: RemoteTally
 
 
-class Stats(_Message, frozen=True):
+class Stats(msgspec.Struct, frozen=True):
     rounds_by_k: dict[int, int]
     rounds_by_proposer: dict[str, int]
     reached_by_depth: list[int]  # drafts whose turn came
@@ -209,12 +209,16 @@ class Stats(_Message, frozen=True):
     remote: RemoteStats | None = None
 
 
+class Counted(_Message, frozen=True):
+    stats: Stats  # no message itself, as clients get it with its fields' names
+
+
 class Decisions(_Message, frozen=True):
     decisions: list[Decision]  # the latest last
 
 
 Command = Submit | Cancel | SetLevel | AskStats | AskDecisions
-Event = Ready | Refused | Alarm | Emitted | Failed | Stats | Decisions
+Event = Ready | Refused | Alarm | Emitted | Failed | Counted | Decisions
 
 LENGTH = struct.Struct("<I")
 _encode = msgspec.msgpack.Encoder().encode

@@ -115,7 +115,7 @@ def _obey(command: Start | Command | None, core: Core, intake: Intake) -> Sequen
     elif isinstance(command, messages.AskDecisions):
         return [messages.Decisions(list(core.policy.decisions))]
     else:
-        return [core.stats()]
+        return [messages.Counted(core.stats())]
     return []
 
 

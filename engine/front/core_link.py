@@ -79,7 +79,7 @@ class CoreLink(asyncio.Protocol):
             elif isinstance(event, Refused):
                 self.ready.set_exception(UserError(event.message))
             else:
-                self._hear(event)
+                self._hear(event.stats if isinstance(event, messages.Counted) else event)
 
     def connection_lost(self, exc: Exception | None) -> None:
         if not self.ready.done():

@@ -120,7 +120,7 @@ def report_line(id: Id, report: Stats | Decisions | Status | bytes) -> bytes:
         return line(id, metrics=report.decode())
     if isinstance(report, Decisions):
         return line(id, decisions=report.decisions)
-    return line(id, stats=msgspec.structs.asdict(report))
+    return line(id, stats=report)
 
 
 def last_line(generation: Generation) -> bytes:

@@ -1,7 +1,6 @@
 """Decides, from a core's counters over time, when speculation is doing harm."""
 
 import math
-import statistics
 from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -30,7 +29,8 @@ class Guards(NamedTuple):
 
 
 def mean_and_error(values: Sequence[float]) -> tuple[float, float]:
-    return statistics.fmean(values), statistics.stdev(values) / math.sqrt(len(values))
+    count, mean = len(values), sum(values) / len(values)
+    return mean, math.dist(values, [mean] * count) / math.sqrt(count * (count - 1))
 
 
 def gain(before: Stats, after: Stats) -> float | None:

@@ -3,6 +3,7 @@
 import fcntl
 import os
 import sys
+from codecs import BOM_UTF8
 from collections import deque
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from graphs.errors import UserError
 FORMAT_VERSION = 1
 KEPT_EVENTS = 200  # in memory
 _OPENING = b'{"format_version":'
+_SNIFFED = 4096  # bytes
 
 
 class _Versioned(msgspec.Struct):
@@ -67,13 +69,14 @@ class Journal:
 
     def _read(self, path: Path) -> None:
         with path.open("rb") as file:
-            head = file.read(len(_OPENING) + 3).removeprefix(b"\xef\xbb\xbf").strip(b"\0")
+            # Even the first line may be torn, or be the zeros that a lost write leaves.
+            head = file.read(_SNIFFED).removeprefix(BOM_UTF8).lstrip(b"\0\r\n").partition(b"\n")[0]
             if not _OPENING.startswith(head[: len(_OPENING)]):
                 raise UserError(f"{path} is not a journal; give --journal another file")
             file.seek(0)
             for raw in file:
                 self._unended = not raw.endswith(b"\n")
-                if line := raw.removeprefix(b"\xef\xbb\xbf").strip():
+                if line := raw.removeprefix(BOM_UTF8).strip():
                     self._take(path, line)
 
     def _take(self, path: Path, line: bytes) -> None:

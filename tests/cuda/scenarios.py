@@ -22,6 +22,7 @@ from graphs.programs import all_programs
 from graphs.rig import Lane
 from graphs.selfcheck import first_logits, relative_error
 from graphs.spec import Bucket
+from graphs.weights import all_weights
 from tests.standin import driver as standin
 from tests.standin import memory
 from tests.standin.cublas import Library
@@ -154,6 +155,21 @@ def cublas_is_offered_only_with_fast_numerics_and_agrees_with_the_reference(harn
         ours = first_logits(rig)
     with harness.with_oracle(model) as (_, oracle):
         assert max(map(relative_error, ours, first_logits(oracle))) < 0.02
+
+
+@scenario
+def unloading_the_draft_frees_its_memory_and_leaves_the_target_whole(harness):
+    spec = make_spec(ROUND_SIZED, ROUND_SIZED, "bf16", (1,), (0, 1), (16,), 24)
+    with harness.rig(Subject("unloaded", spec, random_weights)) as rig:
+        found, before = [], memory.device.used
+        for _ in range(2):
+            rig.start(0, np.arange(1, dtype=np.int32))
+            rig.round(Bucket(1, 0, False), [Lane(0)])
+            found.append(rig.logits(Bucket(1, 0, False)).tobytes())
+            rig.device.unload_draft()
+        parts = declare(spec, rig.runner.pages) | all_weights(spec)
+        drafts = sum(part.nbytes for name, part in parts.items() if name.startswith("draft."))
+        assert found[0] == found[1] and before - memory.device.used >= 0.9 * drafts
 
 
 @scenario

@@ -22,18 +22,17 @@ BEARER = {"Authorization": "Bearer user-key"}
 @contextlib.contextmanager
 def both_doors(bundle, *flags, **options):
     """Yields the process, a way to connect to its line protocol, and its URL."""
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        url = f"127.0.0.1:{spare.getsockname()[1]}"
-    doors = ["--socket", ":0", "--http", url]
+    doors = ["--socket", ":0", "--http", "127.0.0.1:0"]
     with (
-        running_server(bundle.path, *doors, *flags, **options) as (server, address),
+        running_server(bundle.path, *doors, *flags, **options) as (server, addresses),
         contextlib.ExitStack() as clients,
     ):
+        address, url = addresses.split(" and ")
 
         def connect(to=address):
             return clients.enter_context(contextlib.closing(Client(to.removeprefix("http://"))))
 
-        yield server, connect, f"http://{url}"
+        yield server, connect, url
 
 
 def post(client, body):

@@ -17,7 +17,7 @@ from engine.release.state import Event, Plan
 from graphs.backends import Progress
 from graphs.bundle import Bundle
 from graphs.errors import UserError
-from graphs.prepared import prepare
+from graphs.prepared import is_prepared, prepare
 from tools.calibration import ensure_priors
 from tools.faults.lab import Lab, Served
 
@@ -157,8 +157,9 @@ async def _run_all(lab: Lab, progress: Progress) -> list[Result]:
 
 
 def run_suite(bundle: Bundle, threads: int, progress: Progress) -> FaultReport:
-    prepare(bundle, threads, progress)
-    ensure_priors(bundle, threads, progress)
+    if not is_prepared(bundle, threads):
+        prepare(bundle, threads, progress)
+        ensure_priors(bundle, threads, progress)
     with tempfile.TemporaryDirectory() as folder:
         lab = Lab(bundle, threads, Path(folder))
         results = asyncio.run(_run_all(lab, progress))

@@ -62,10 +62,15 @@ function overTime(title, lines, events) {
     }
   }
   series.forEach((values, line) => {
-    // A window with no value breaks the line, and "h0" makes a lone point show.
+    // A window with no value breaks the line, so a lone value needs a dot.
     const steps = values.map((value, at) =>
-      value == null ? "" : `${values[at - 1] == null ? "M" : "L"}${x(points[at].time)} ${y(value)}h0`);
+      value == null ? "" : `${values[at - 1] == null ? "M" : "L"}${x(points[at].time)} ${y(value)}`);
     plot.append(svg("path", { class: COLOURS[line], d: steps.join("") }));
+    values.forEach((value, at) => {
+      if (value == null || values[at - 1] != null || values[at + 1] != null) return;
+      const centre = { cx: x(points[at].time), cy: y(value) };
+      plot.append(svg("circle", { class: COLOURS[line], r: 4 - 2 * line, ...centre }));
+    });
   });
   plot.onpointermove = (pointer) => {
     const box = plot.getBoundingClientRect(), at = ((pointer.clientX - box.x) * WIDTH) / box.width;
@@ -123,7 +128,7 @@ function tiles({ active, deploy, stats, restarts, epoch, prior }) {
       active.level === "ENABLED" ? "good" : "bad"),
     tile("Deploy", deploy ? [deploy.stage, deploy.verdict].filter(Boolean).join(", ") : "none",
       stage ?? (prior.length ? `prior: ${short(prior.at(-1).id)}` : "")),
-    tile("Speed over K=0", gain ? `${gain.toFixed(2)}×` : "–", "estimated, over this core's life"),
+    tile("Speed over K=0", gain ? `${gain.toFixed(2)}×` : "–", "estimated"),
     tile("Requests", `${stats?.running ?? "–"} running`,
       `${stats?.waiting ?? "–"} waiting, ${stats?.refusals ?? "–"} refused`),
     tile("Core's memory", resident ? `${figure(resident / 1e6)} MB` : "–", "resident on the host"),

@@ -1,0 +1,98 @@
+"""The guards, the canary's gate and the shadow, with no model."""
+
+import random
+from types import SimpleNamespace
+
+import pytest
+
+from engine.control.decisions import Drift
+from engine.core.messages import Emitted, Submit
+from engine.release.guards import Guard, Guards
+from engine.release.rollout import Outcome, Rollout
+from engine.release.shadow import Shadow
+from engine.release.state import Plan
+from graphs.sampling import Sampling
+from plugins.records import Status
+
+START = SimpleNamespace(timed_ms=0.0, plain_ms=0.0)
+
+
+def findings(guard, gains, tpots=(), saturated=False, skew=1.0):
+    drift = Drift("misranked", 1.0, {"round": skew})
+    readings = (
+        SimpleNamespace(timed_ms=100.0, plain_ms=100 * gain, saturated=saturated, drift=drift)
+        for gain in gains
+    )
+    return [cause and cause.reason for cause in (guard.look(START, r, tpots) for r in readings)]
+
+
+@pytest.mark.parametrize(
+    ("gain", "settings", "reason"),
+    [
+        (0.7, {}, "goodput_below_plain"),
+        (0.95, {"saturated": True}, "stability_margin"),
+        (1.0, {"skew": 3}, "profile_residual"),
+        (1.0, {"tpots": [60, 61]}, "tpot_above_slo"),
+        (0.95, {"tpots": [40, 41]}, None),
+        (1.5, {"tpots": [60, 61], "skew": 3, "saturated": True}, None),
+    ],
+)
+def test_a_trigger_needs_a_whole_dwell_and_speculation_that_does_not_pay(gain, settings, reason):
+    assert findings(Guard(Guards(slo_tpot_ms=50)), [gain] * 10, **settings) == [None] * 9 + [reason]
+
+
+def test_one_bad_window_triggers_nothing():
+    assert not any(findings(Guard(Guards()), [1.4] * 12 + [0.1] + [1.4] * 12))
+
+
+def test_each_rest_is_twice_the_last():
+    guard, rests = Guard(Guards()), []
+    for _ in range(3):
+        assert findings(guard, [0.5] * 10)[-1]
+        rests.append(1 + len(list(iter(guard.rested, True))))
+    assert rests == [30, 60, 120]
+
+
+def canary(slowdown, seed):
+    chance, rollout, routed = random.Random(seed), Rollout(Plan(), "canary"), []
+    while not (rollout.verdict or rollout.failure):
+        routed.append(new := rollout.takes())
+        tpot = chance.lognormvariate(3, 0.25) * (slowdown if new else 1)
+        rollout.finished(new, Outcome(1.0, tpot, None))
+    assert sum(routed) <= min(Plan().canary, Plan().share * len(routed) + 1e-6)
+    return rollout.verdict or rollout.failure.reason, sum(routed)
+
+
+def test_the_canary_passes_an_equal_release_and_stops_a_slow_one_early():
+    assert sum(canary(1.0, seed)[0] == "passed" for seed in range(200)) >= 190
+    assert {canary(1.3, seed)[0] for seed in range(200)} == {"canary_slower"}
+    assert max(canary(2.0, seed)[1] for seed in range(200)) < 20
+
+
+def test_the_canary_fails_for_the_server_s_errors_and_not_the_client_s():
+    rollout = Rollout(Plan(), "canary")
+    rollout.finished(True, Outcome(None, None, "invalid_grammar"))
+    rollout.finished(False, Outcome(None, None, "non_finite"))
+    assert not rollout.failure
+    rollout.finished(True, Outcome(None, None, "non_finite"))
+    assert rollout.failure.reason == "candidate_error"
+
+
+@pytest.mark.parametrize(
+    ("copied", "status", "same_tokens", "reason"),
+    [
+        ([1, 2, 3, 4], Status.RUNNING, True, None),  # the real one met a stop string
+        ([1, 9, 3], Status.RUNNING, True, "shadow_mismatch"),
+        ([1, 9, 3], Status.RUNNING, False, None),
+        ([1], Status.BROKEN, False, "shadow_error"),
+    ],
+)
+def test_a_shadow_is_judged_and_never_heard(copied, status, same_tokens, reason):
+    listeners, heard, judged = [], [], []
+    route = SimpleNamespace(submit=lambda _, hear: listeners.append(hear), cancel=lambda _: None)
+    pair = Shadow(route, same_tokens, judged.append).copy(Submit(0, [5], Sampling(max_tokens=9)), heard.append)
+    pair.hear(real := Emitted(0, [1, 2, 3], 0, 0, Status.RUNNING, None, 0))
+    pair.end()
+    assert not judged
+    listeners[0](Emitted(0, copied, 0, 0, status, None, 0))
+    assert [cause and cause.reason for cause in judged] == [reason] and heard == [real]

@@ -1,0 +1,119 @@
+"""Releases and journals on disk."""
+
+import contextlib
+import os
+import shutil
+
+import pytest
+from msgspec.structs import replace
+
+from engine.core.messages import Level
+from engine.release import store, versions
+from engine.release.journal import Journal
+from engine.release.state import Cause, Event, Seat, State
+from graphs.errors import UserError
+from tests.release.making import make_release, write_evidence
+
+
+def test_the_same_parts_make_the_same_release_and_other_parts_another(bundle, releases, tmp_path):
+    old, new = releases
+    assert make_release(bundle, tmp_path / "store", "fixed:2").id == old.id
+    assert make_release(bundle, tmp_path / "store", "fixed:2").id == old.id
+    assert make_release(bundle, tmp_path / "store", "fixed:3").id not in (old.id, new.id)
+    assert len(list((tmp_path / "store").iterdir())) == 2 and new.manifest.parent == old.id
+
+
+def test_a_byte_changed_in_any_file_is_found(releases, tmp_path):
+    copy = shutil.copytree(releases[1].path, tmp_path / "copy", copy_function=shutil.copyfile)
+    store.verify(store.open_release(copy))
+    files = [path for path in copy.rglob("*") if path.is_file()]
+    assert any("evidence" in path.parts for path in files)
+    for path in files:
+        data = path.read_bytes()
+        at = len(data) // 2
+        for damaged in (data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :], data + b" ", None):
+            path.unlink() if damaged is None else path.write_bytes(damaged)
+            with pytest.raises(UserError):
+                store.verify(store.open_release(copy))
+        path.write_bytes(data)
+    (copy / "source" / "extra").write_text("")
+    with pytest.raises(UserError, match="no part of the release"):
+        store.verify(store.open_release(copy))
+
+
+@pytest.mark.parametrize(
+    ("part", "message"),
+    [("bundle", "another bundle"), ("profile", "another profile"), ("derived", "other code")],
+)
+def test_evidence_about_anything_else_is_refused(part, message, bundle, releases, tmp_path):
+    subject = replace(releases[0].manifest.subject, **{part: "other"})
+    with pytest.raises(UserError, match=message):
+        store.read_evidence(bundle, write_evidence(tmp_path / "e.json", bundle, subject=subject))
+
+
+def test_evidence_that_failed_or_is_missing_is_refused(bundle, tmp_path):
+    good = write_evidence(tmp_path / "good.json", bundle)
+    failed = write_evidence(tmp_path / "bad.json", bundle, kind="faults", passed=False)
+    for reports, message in (([good, failed], "did not pass"), ([good], "needs a fault report")):
+        with pytest.raises(UserError, match=message):
+            store.create(bundle, reports, None, tmp_path / "store")
+    assert not (tmp_path / "store").exists()
+
+
+def record(path, version, *levels):
+    with contextlib.closing(Journal(path)) as journal:
+        for level in levels:
+            event = Event(0.0, 1, version.id, "", "none", level, Cause("operator"))
+            journal.append(event, State(version.id, Seat(version, level)))
+
+
+def resumed(path, version):
+    with contextlib.closing(Journal(path)) as journal:
+        state, cause = versions.resume(journal, version)
+    return state.active.level, cause.reason
+
+
+def test_a_journal_torn_anywhere_comes_back_with_speculation_off_and_grows_on(releases, tmp_path):
+    path, version = tmp_path / "journal", versions.of_release(releases[0])
+    record(path, version, Level.ENABLED, Level.DRAINING)
+    whole = path.read_bytes()
+    for size in range(1, len(whole) - 1, 37):
+        if whole[size - 1 : size + 1].count(b"\n"):
+            continue
+        path.write_bytes(whole[:size])
+        assert resumed(path, version) == (Level.TARGET_ONLY, "journal_torn")
+        record(path, version, Level.UNLOADED)
+        assert resumed(path, version) == (Level.UNLOADED, "restarted")
+        assert path.read_bytes().startswith(whole[:size])
+    path.write_bytes(b"\xef\xbb\xbf" + whole.replace(b"\n", b"\r\n\r\n").strip())
+    assert resumed(path, version) == (Level.DRAINING, "restarted")
+
+
+def test_a_release_begins_with_speculation_off_where_its_evidence_does_not_hold(releases):
+    elsewhere = versions.of_release(releases[0], threads=3)
+    assert resumed(None, elsewhere) == (Level.TARGET_ONLY, "evidence_not_for_here")
+
+
+def test_a_file_that_is_not_our_journal_is_left_alone(tmp_path):
+    path = tmp_path / "journal"
+    for text, message in (("notes\n", "not a journal"), ('{"format_version":9}', "version 9")):
+        path.write_text(text)
+        with pytest.raises(UserError, match=message):
+            Journal(path)
+        assert path.read_text() == text
+    path.unlink()
+    with contextlib.closing(Journal(path)), pytest.raises(UserError, match="another server"):
+        Journal(path)
+
+
+def test_a_full_disk_does_not_stop_a_rollback(releases, tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    version = versions.of_release(releases[0])
+    state = State(version.id, Seat(version, Level.UNLOADED))
+    with contextlib.closing(Journal(tmp_path / "journal")) as journal:
+        monkeypatch.setattr(os, "write", full)
+        journal.append(Event(0.0, 1, "", "", "", "", Cause("operator")), state)
+        monkeypatch.undo()
+        assert journal.state == state and "No space" in journal.error
