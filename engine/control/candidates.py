@@ -9,6 +9,8 @@ from engine.core.requests import Request
 from graphs.buffers import pages_for
 from graphs.spec import Bucket
 
+UNSUPPORTED, NO_PAGES = "outside the profile's support", "too few pages"
+
 
 class Prospect(msgspec.Struct, frozen=True):
     """What drafts would bring one request."""
@@ -96,10 +98,10 @@ def _refusal(
     depths: list[int],
 ) -> str | None:
     if batch.tokens > costs.planes[bucket].reach:
-        return "outside the profile's support"
+        return UNSUPPORTED
     if batch.load.pages < 2 * batch.requests:
         lanes = zip(prospects, depths, strict=True)
         needs = (pages_for(p.request.length + d) - len(p.request.pages) for p, d in lanes)
         if sum(max(need, 0) for need in needs) > batch.load.pages:
-            return "too few pages"
+            return NO_PAGES
     return None if costs.fits(ms, batch.load.time_ms) else "longer than the gap allows"

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from engine.control.candidates import NO_PAGES, UNSUPPORTED
 from engine.control.decisions import Decision
 from engine.core.messages import Stats
 from engine.release.state import Cause
@@ -13,10 +14,7 @@ LEAST_GAIN = 0.9  # over K=0, at its lower bound
 ENVELOPE = 2.0  # times the profile, relative to a plain round, that a program may take
 CONFIDENCE = 1.645  # standard errors, for a one-sided 95% bound
 _MOST_DOUBLINGS = 5
-_REFUSALS = {
-    "outside the profile's support": "profile_unsupported",
-    "too few pages": "reserve_breach",
-}
+_REFUSALS = {UNSUPPORTED: "profile_unsupported", NO_PAGES: "reserve_breach"}
 
 
 class Guards(NamedTuple):
@@ -97,6 +95,8 @@ def passing_troubles(stats: Stats, decision: Decision | None) -> Iterator[Cause]
     """What keeps drafts out of some rounds. The controller has already acted on these."""
     if behind := stats.cache_states.get("draft_behind"):
         yield Cause("draft_not_ready", "the draft's prefill must run first", behind, scope="round")
+    if stats.remote and stats.remote.trouble:
+        yield Cause(f"remote_{stats.remote.trouble}", "drafts are local for now", scope="round")
     if (skew := _skew(stats)) > ENVELOPE:
         detail = "the profile is far off, and the controller goes by the times that it sees"
         yield Cause("profile_corrected", detail, skew, ENVELOPE, scope="round")

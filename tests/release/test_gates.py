@@ -5,9 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from engine.control.decisions import Drift
+from engine.control.candidates import NO_PAGES, UNSUPPORTED
+from engine.control.decisions import Candidate, Decision, Drift
 from engine.core.messages import Emitted, Submit
-from engine.release.guards import Guard, Guards
+from engine.release.guards import Guard, Guards, passing_troubles
 from engine.release.rollout import Outcome, Rollout
 from engine.release.shadow import Shadow
 from engine.release.state import Plan
@@ -43,6 +44,16 @@ def test_a_trigger_needs_a_whole_dwell_and_speculation_that_does_not_pay(gain, s
 
 def test_one_bad_window_triggers_nothing():
     assert not any(findings(Guard(Guards()), [1.4] * 12 + [0.1] + [1.4] * 12))
+
+
+def test_what_keeps_drafts_out_of_some_rounds_is_reported_with_that_scope():
+    refused = [Candidate("model", 2, 0, 0, 0, 0, refusal) for refusal in (UNSUPPORTED, NO_PAGES)]
+    stats = SimpleNamespace(
+        cache_states={"draft_behind": 1}, drift=None, remote=SimpleNamespace(trouble="overloaded")
+    )
+    found = passing_troubles(stats, Decision(7, 0, 1, "none", 0, "held", refused))
+    reasons = ("draft_not_ready", "remote_overloaded", "profile_unsupported", "reserve_breach")
+    assert {cause.reason: cause.scope for cause in found} == dict.fromkeys(reasons, "round")
 
 
 def test_each_rest_is_twice_the_last():
@@ -90,7 +101,9 @@ def test_the_canary_fails_for_the_server_s_errors_and_not_the_client_s():
 def test_a_shadow_is_judged_and_never_heard(copied, status, same_tokens, reason):
     listeners, heard, judged = [], [], []
     route = SimpleNamespace(submit=lambda _, hear: listeners.append(hear), cancel=lambda _: None)
-    pair = Shadow(route, same_tokens, judged.append).copy(Submit(0, [5], Sampling(max_tokens=9)), heard.append)
+    pair = Shadow(route, same_tokens, judged.append).copy(
+        Submit(0, [5], Sampling(max_tokens=9)), heard.append
+    )
     pair.hear(real := Emitted(0, [1, 2, 3], 0, 0, Status.RUNNING, None, 0))
     pair.end()
     assert not judged
