@@ -5,13 +5,13 @@ import contextlib
 import os
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import click
 from click.core import ParameterSource
 
 from engine.control.names import read_policy
-from engine.core.messages import DraftPrefill, Limits, Start
+from engine.core.messages import DraftPrefill, Limits, RemoteDraft, RemoteMode, Start
 from engine.front import server
 from engine.front.access import API_KEY, OPERATOR_KEY, Keys, read_key
 from engine.front.supervisor import HANG_SECONDS
@@ -20,6 +20,7 @@ from engine.release.deployment import Setup
 from engine.release.guards import Guards
 from engine.release.journal import Journal
 from engine.release.state import Version
+from engine.remote.wire import split_address
 from graphs.builder import Build
 from graphs.bundle import Bundle, is_bundle
 from graphs.errors import UserError
@@ -88,6 +89,21 @@ _FILE = click.Path(path_type=Path, dir_okay=False)
     help="adaptive, off, fixed:K or schedule:1-2=5,3-8=1.",
 )
 @proposer_flag
+@click.option("--remote-draft", metavar="HOST:PORT", help="Of an `engine draft-serve`.")
+@click.option("--remote-key-file", type=_FILE, help="For that drafter.  [default: the API key]")
+@click.option(
+    "--remote-mode",
+    type=click.Choice(get_args(RemoteMode)),
+    default="auto",
+    show_default=True,
+    help="Wait for each round's drafts, or have them made during the round before.",
+)
+@click.option(
+    "--remote-deadline",
+    type=Positive(10_000),
+    metavar="MS",
+    help="The longest that a round waits for drafts.  [default: from the profile]",
+)
 @draft_prefill_flag
 @max_gap_flag
 @click.option(
@@ -120,6 +136,10 @@ def serve(
     slo_tpot: float | None,
     policy: str,
     proposer: str,
+    remote_draft: str | None,
+    remote_key_file: Path | None,
+    remote_mode: RemoteMode,
+    remote_deadline: float | None,
     draft_prefill: DraftPrefill,
     max_gap_ms: float | None,
     max_queue: int,
@@ -131,6 +151,11 @@ def serve(
 ) -> None:
     """Serve a bundle on standard input, a socket or HTTP. A MODEL is first built into a cache."""
     keys = Keys(read_key(API_KEY, api_key_file), read_key(OPERATOR_KEY, operator_key_file))
+    remote = None
+    _check_remote(remote_draft, policy.partition("@")[2] or proposer)
+    if remote_draft is not None:
+        key = read_key(API_KEY, remote_key_file) if remote_key_file else keys.api
+        remote = RemoteDraft(remote_draft, key, remote_mode, remote_deadline)
     if not is_bundle(Path(source)):
         source = str(_build(source, parse_options(flags, preset), policy, proposer, threads))
     elif given := [name for name, one in {**flags, "preset": preset}.items() if one is not None]:
@@ -147,7 +172,9 @@ def serve(
         draft_prefill=draft_prefill,
         prefix_cache=prefix_cache,
     )
-    start = Start(source, version.policy, version.threads, kv_tokens, proposer, limits)
+    start = Start(
+        source, version.policy, version.threads, kv_tokens, proposer, limits, remote=remote
+    )
     if not (address or http) and os.isatty(0) and os.isatty(1):
         chat(start)
         return
@@ -160,11 +187,22 @@ def serve(
         asyncio.run(server.serve(bundle, setup, doors))
 
 
+def _check_remote(address: str | None, proposer: str) -> None:
+    if address is None:
+        for name in ("remote_key_file", "remote_mode", "remote_deadline"):
+            if _is_given(name):
+                raise UserError(f"--{name.replace('_', '-')} needs --remote-draft HOST:PORT")
+        return
+    split_address(address, "--remote-draft")
+    if proposer in ("model", "lookup"):
+        raise UserError(f"the proposer `{proposer}` would leave --remote-draft unused; drop one")
+
+
 def _build(model: str, options: BuildOptions, policy: str, proposer: str, threads: int) -> Path:
     planned = Build(model, options)
     path = planned.cached_path()
     if not path.exists():
-        read_policy(policy, planned.spec, proposer)
+        read_policy(policy, planned.spec, proposer, _is_given("remote_draft"))
         with show_progress() as progress:
             ensure_priors(planned.write(path, threads, progress), threads, progress)
         _start_afresh()
@@ -174,7 +212,7 @@ def _build(model: str, options: BuildOptions, policy: str, proposer: str, thread
 def _version(bundle: Bundle, policy: str, proposer: str, threads: int) -> Version:
     """What is to run, made ready for this machine."""
     if not bundle.is_release:
-        read_policy(policy, bundle.spec, proposer)
+        read_policy(policy, bundle.spec, proposer, _is_given("remote_draft"))
         _prepare(bundle, threads)
         return versions.of_bundle(bundle, policy, threads)
     for name in ("policy", "proposer"):
