@@ -53,7 +53,7 @@ proposer_flag = click.option(
     type=click.Choice(PROPOSERS),
     default="auto",
     show_default=True,
-    help="Who drafts: the draft model, lookup in the request's text, a remote drafter, or the best.",
+    help="Who drafts: the draft model, lookup in the request's text, a remote one, or the best.",
 )
 draft_prefill_flag = click.option(
     "--draft-prefill",

@@ -67,9 +67,15 @@ def test_a_server_gives_plain_tokens_on_a_bad_network_and_outlives_its_drafter(b
         (["serve", "--remote-draft", "127.0.0.1:70000"], "takes HOST:PORT"),
         (["serve", "--proposer", "remote"], "--remote-draft"),
         (["serve", "--remote-mode", "parallel"], "needs --remote-draft"),
-        (["draft-serve", "--listen", "0.0.0.0:0"], "needs a key"),
+        (["serve", "--remote-draft", "127.0.0.1:0"], "takes HOST:PORT"),
     ],
 )
 def test_a_mistake_is_named(bundle, arguments, cause):
+    assert cause in engine(*arguments, bundle.path, status=1).stderr
+
+
+def test_a_drafter_that_others_could_reach_needs_a_key(tmp_path):
+    """There is no bundle, so nothing would listen even if the check were missing."""
     keyless = {name: value for name, value in os.environ.items() if name != API_KEY}
-    assert cause in engine(*arguments, bundle.path, status=1, env=keyless).stderr
+    run = engine("draft-serve", tmp_path, "--listen", "0.0.0.0:0", status=1, env=keyless)
+    assert "needs a key" in run.stderr

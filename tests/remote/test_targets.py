@@ -45,7 +45,8 @@ class Target:
     """Whatever it answers is compared with plain decoding."""
 
     def __init__(self, core, proxy, plain):
-        self.core, self.proxy, self._plain, self._keys = core, proxy, plain, itertools.count()
+        self.core, self.proxy, self._keys = core, proxy, itertools.count()
+        self.work, self.plain = WORK, plain
 
     @property
     def remote(self):
@@ -56,15 +57,15 @@ class Target:
         return self.core.counters.rounds.total()
 
     def answer(self):
-        keys = [next(self._keys) for _ in WORK]
-        for key, (prompt, sampling) in zip(keys, WORK, strict=True):
+        keys = [next(self._keys) for _ in self.work]
+        for key, (prompt, sampling) in zip(keys, self.work, strict=True):
             self.core.scheduler.submit(Submit(key, list(prompt), sampling))
         events = {key: [] for key in keys}
         for event in self.core.step():
             events[event.key].append(event)
         time.sleep(0.01)  # or so small a target would be done before the drafter had the prompts
         drain(self.core, events)
-        assert [tokens_of(events[key]) for key in keys] == self._plain
+        assert [tokens_of(events[key]) for key in keys] == self.plain
 
     def answer_until(self, done):
         until(lambda: done(self.remote), self.answer)
@@ -80,7 +81,14 @@ class Target:
 def make_target(bundle, port, plain):
     with contextlib.ExitStack() as stack:
 
-        def make(policy="fixed:3@remote", shared=None, profile=None, port=port, **settings):
+        def make(
+            policy="fixed:3@remote",
+            shared=None,
+            profile=None,
+            port=port,
+            kv_tokens=None,
+            **settings,
+        ):
             prepared, proxy = prepare(bundle, 1), Proxy(port, delaying(0))
             stack.callback(proxy.close)
             remote = RemoteDraft(proxy.address, **{"key": KEY, "deadline_ms": 100.0} | settings)
@@ -90,7 +98,7 @@ def make_target(bundle, port, plain):
             )
             made = Remote(remote, shared, policy, bundle.spec, profile)
             stack.callback(made.quiesce)
-            core = Core(prepared.load(None), made, limits=Limits(max_gap_ms=math.inf))
+            core = Core(prepared.load(kv_tokens), made, limits=Limits(max_gap_ms=math.inf))
             return Target(core, proxy, plain)
 
         yield make
@@ -149,6 +157,21 @@ def test_a_reply_that_does_not_fit_its_request_is_never_used(make_target, fields
     target.proxy.meddle = to_drafts(lambda reply: spoilt.append(reply) or spoil(reply))
     target.answer_until(lambda _: len(spoilt) > 3)
     assert not target.core.counters.remote_rounds and not target.remote.totals.timed
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_preemption_stop_tokens_and_the_end_of_the_context_change_nothing(
+    bundle, make_target, mode
+):
+    sampling = Sampling(max_tokens=600, temperature=2.0, stop_tokens=(5, 6), min_tokens=200)
+    work = [(range(10, 50 + seed), replace(sampling, seed=seed)) for seed in range(5)]
+    work.append(([3] * 300, Sampling(max_tokens=600)))
+    plain = generate(make_core(bundle), work)
+    assert plain[0][-1] in (5, 6) and len(plain[-1]) == 512 - 300
+    target = make_target("schedule:1=5,2-4=2", kv_tokens=512, mode=mode, deadline_ms=5000.0)
+    target.work, target.plain = work, plain
+    target.answer_until(lambda remote: remote.totals.rounds[mode] > 200)
+    assert target.core.scheduler.preemptions
 
 
 def test_wrong_drafts_are_verified_like_any_others(make_target):
