@@ -67,17 +67,17 @@ class Rounds:
         for request in ready:
             if not request.generation:
                 self._load(request)
-        if action.proposer == "model":
+        if model := action.proposer == "model":
             depths = self._plan_model(ready, action.k)
         elif action.drafts is None:
             depths = self._plan_hosted(ready, action.k)
         else:
             depths = self._plan_given(ready, action.drafts)
-        bucket = self._bucket(len(ready), max(depths), action.proposer == "model")
+        bucket = self._bucket(len(ready), max(depths), model)
         if guided_k is not None:
             bucket = self._steer(ready, depths, bucket, guided_k)
-        if action.proposer != "model" or not bucket.drafted:
-            self._rest_draft(ready, wanted=action.proposer == "model")
+        if not model or not bucket.drafted:
+            self._rest_draft(ready, wanted=model)
         for lane in range(len(ready), bucket.batch):
             _PACK[0](self._bytes, lane * _LANE, -1, 0, 0, 0)
         generations = [request.generation for request in ready]
