@@ -22,6 +22,7 @@ from tools.plan.traces import read_trace
 
 FORMAT_VERSION = 1
 SCHEDULE = "schedule"  # stands for the one that calibration will choose
+_MEASURING = ("calibration", "distribution", "replay", "run")
 
 
 class Planned(NamedTuple):
@@ -86,9 +87,10 @@ def freeze(design: Design, subject: Subject) -> Manifest:
 
 
 def _code_hash() -> str:
-    """Of the loop and the controller, so that no run is resumed across a change to them."""
+    """Of the loop, the controller and what measures them, so that no resume mixes two of any."""
     root = Path(engine.__file__).parent
     files = sorted(path for part in ("core", "control") for path in (root / part).glob("*.py"))
+    files += [Path(__file__).with_name(f"{name}.py") for name in _MEASURING]
     return digest([path.read_bytes() for path in files])
 
 
