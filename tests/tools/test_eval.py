@@ -225,8 +225,11 @@ def test_a_wrong_token_stops_the_run_and_fails_it(own, tmp_path, monkeypatch):
     assert "request 2: token 1 is" in next(tmp_path.glob("out/*/report.html")).read_text()
 
 
-def test_a_bounded_bundle_is_held_to_its_logprobs(target, draft, tmp_path, monkeypatch, pageless):
-    bounded = build(target, tmp_path / "bundle", draft, numerics="fast")
+def test_a_bounded_bundle_is_held_to_its_logprobs(own, tmp_path, monkeypatch, pageless):
+    # No CPU build is bounded, so this one's check is made to say so.
+    bounded = Bundle(shutil.copytree(own.path, tmp_path / "bundle"))
+    check = next(bounded.path.glob("measured/*/check-*.json"))
+    check.write_text(check.read_text().replace("token-equal", "bounded"))
     path = write(tmp_path / "right", "policies = []\ntemperature = 0.8", LENIENT)
     status, report = evaluate(path, bounded)
     assert (status, report.promise) == (0, "bounded")

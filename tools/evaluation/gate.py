@@ -122,7 +122,7 @@ def _timeouts(experiment: Experiment, candidate: str, trials: Sequence[Trial]) -
     primary = [trial.replays for trial in trials if experiment.loads[trial.load].primary]
     ours, theirs = (sum(one[name].timeouts for one in primary) for name in (candidate, BASELINE))
     requests = sum(len(one[BASELINE].outcomes) for one in primary)
-    allowed = theirs + experiment.gate.max_extra_timeouts
+    allowed = min(theirs + experiment.gate.max_extra_timeouts, requests - 1)
     finding = f"{ours} of {requests:,} requests, and the baseline {theirs}; at most {allowed}"
     return Clause("timeouts", ours <= allowed, finding)
 
