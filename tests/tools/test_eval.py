@@ -24,7 +24,7 @@ from graphs.sampling import Sampling
 from tests.checkpoints import build
 from tests.driving import ENGINE, make_core
 from tools.cli import engine
-from tools.evaluation import run
+from tools.evaluation import distribution, run
 from tools.evaluation.calibration import Cell, best_schedule
 from tools.evaluation.conversations import read_split
 from tools.evaluation.design import make_design
@@ -138,6 +138,17 @@ def test_the_distribution_test_really_meets_drafts(whole):
     (test,) = whole[2].distributions
     assert (test.verifier, test.tokens) == ("rejection", 256)
     assert test.drafts > 128 and test.rejected > 0
+
+
+def test_the_distribution_test_sees_which_tokens_the_draft_favoured(bundle, monkeypatch):
+    monkeypatch.setattr(distribution, "fit_of", lambda verifier, samples: samples)
+    samples = distribution.check_verifier(prepare(bundle, 1), "rejection", [[5, 6, 7]], 500, 0)
+    # What is left of p - q is nothing wherever q is the larger.
+    favoured = {
+        verdict: {bool(x.favoured[x.drawn][0]) for x in samples if x.accepted == verdict}
+        for verdict in (True, False)
+    }
+    assert favoured == {True: {True, False}, False: {False}}
 
 
 def test_the_page_stands_alone_and_keeps_names_as_text(whole):
@@ -277,6 +288,7 @@ def test_a_bundle_alone_gets_the_quick_experiment_even_with_no_draft(target, tmp
     assert result.return_value == (0 if report.passed else 3)
     assert result.stdout.endswith(report.summary + "\n")
     assert report.manifest.prompts_too_long and findings(report)["answers"].met
+    assert findings(report)["coupled distribution"].met and report.distributions[0].rejected
 
 
 @pytest.mark.parametrize("path", sorted(SHIPPED.glob("*.toml")), ids=lambda path: path.name)

@@ -10,7 +10,7 @@ from scipy import stats
 from engine.core.messages import Logprob
 from tools.evaluation import rehearsal
 from tools.evaluation.correctness import Agreement
-from tools.evaluation.distribution import TOP_K, fit_of
+from tools.evaluation.distribution import RANKS, TOP_K, Sample, fit_of
 from tools.evaluation.experiment import Gate, Load
 from tools.evaluation.gate import judge
 from tools.evaluation.inference import Bootstrap, holm
@@ -137,19 +137,18 @@ def test_answers_are_held_to_their_standard(standard, ours, fault):
     assert not fault or fault in found.faults[0]
 
 
-def verified(rule, seed, count=2048):
+def verified(rule, seed, count=1024):
     """The p-value of tokens that a rule makes from a target and a draft that is near to it."""
     random = np.random.default_rng(seed)
-    logits = -np.sort(-random.normal(0, 2.5, (count, 20)))
-    logs = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
-    target = np.exp(logs) * (np.arange(20) < TOP_K)
+    target = -np.sort(-random.lognormal(0, 2.5, (count, RANKS))) * (np.arange(RANKS) < TOP_K)
     draft = target * random.lognormal(0, 1.5, target.shape)
     target, draft = (one / one.sum(axis=1, keepdims=True) for one in (target, draft))
     chances = rule(target, draft).cumsum(axis=1)
-    tokens = (chances < random.random((count, 1)) * chances[:, -1:]).sum(axis=1).tolist()
-    reports = [Logprob(0, [*range(20)], row) for row in logs.tolist()]
-    replay = Replay(1, [Outcome(0, "done", tokens=tokens, logprobs=reports)])
-    return fit_of("rejection", replay).p_value
+    tokens = (chances < random.random((count, 1)) * chances[:, -1:]).sum(axis=1)
+    drawn = np.arange(RANKS) == tokens[:, None]
+    return fit_of(
+        "rejection", [*map(Sample, target, draft > target, drawn, [None] * count)]
+    ).p_value
 
 
 def test_a_right_verifier_keeps_the_distribution_tests_level():
@@ -163,8 +162,8 @@ def redraw_from_target(p, q):
 
 @pytest.mark.parametrize(
     "rule",
-    [lambda p, q: q, lambda p, q: p**1.25, lambda p, q: p + 1e-3],
-    ids=["accepts every draft", "too cold", "past top-k"],
+    [lambda p, q: q, redraw_from_target, lambda p, q: p**1.25, lambda p, q: p + 1e-3],
+    ids=["accepts every draft", "redraws from the target", "too cold", "past top-k"],
 )
 def test_a_wrong_verifier_fails_the_distribution_test(rule):
     assert verified(rule, 0) < Gate().distribution_level

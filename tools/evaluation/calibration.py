@@ -9,16 +9,15 @@ import msgspec
 from engine.core.loop import Core
 from engine.core.messages import Limits
 from graphs.backends import Progress
-from graphs.prepared import Profile
+from graphs.prepared import Prepared, Profile
 from graphs.sampling import Sampling
 from graphs.spec import Bucket, Spec
 from tools.evaluation.design import SCHEDULE, Design
-from tools.evaluation.distribution import Distribution, fit_of, sampling_jobs
+from tools.evaluation.distribution import Distribution, check_verifier
 from tools.evaluation.experiment import BASELINE
 from tools.evaluation.replay import Job, Replay, replay
 
 _CHECK_TOKENS = 24
-_TESTED_K = 3  # or the nearest that was built: deep enough for drafts, redraws and bonus tokens
 # A server lets the draft fall behind to keep a stream's gap. A check must have it in every round.
 _EAGER = Limits(max_gap_ms=math.inf, draft_prefill="always")
 
@@ -43,48 +42,52 @@ def calibrate(
     design: Design,
     new_core: Callable[[str, Limits], Core],
     sampling: Sampling,
-    spec: Spec,
-    profile: Profile,
+    prepared: Prepared,
     progress: Progress,
 ) -> Calibration:
-    experiment, stage = design.experiment, "Calibrating"
+    experiment, spec, stage = design.experiment, prepared.recipe.spec, "Calibrating"
     prompts = [conversation[0] for conversation in design.split.calibration]
 
     def jobs(count: int) -> list[Job]:
         seeded = (msgspec.structs.replace(sampling, seed=seed) for seed in range(count))
         return [*map(Job, itertools.cycle(prompts), seeded)]
 
+    # This comes before the first core, as memory may hold the bundle only once.
     progress(stage, 0, 4)
+    distributions = [
+        check_verifier(prepared, one, prompts, experiment.gate.distribution_tokens, experiment.seed)
+        for one in _verifiers(spec, sampling)
+    ]
+
+    progress(stage, 1, 4)
     core = new_core(f"fixed:{spec.ks[-1]}", _EAGER)
     deepest = replay(core, jobs(min(len(prompts), 8)), spec.slots)
-    surface = _surface(spec, profile, deepest)
+    surface = _surface(spec, prepared.profile, deepest)
     chosen = {SCHEDULE: best_schedule(surface)}
     policies = list(dict.fromkeys(chosen.get(name, name) for name in design.policies))
 
-    progress(stage, 1, 4)
+    progress(stage, 2, 4)
     capacity = None
     if any(load.utilisation for load in experiment.loads):
         busy = replay(new_core(BASELINE, Limits()), jobs(2 * spec.slots), spec.slots)
         capacity = len(busy.outcomes) / busy.seconds
 
-    progress(stage, 2, 4)
+    progress(stage, 3, 4)
     plain = Sampling(max_tokens=_CHECK_TOKENS, logprobs=sampling.logprobs)
     checks = [Job(prompt, plain) for prompt in prompts[:2]]
     greedy = {policy: replay(new_core(policy, _EAGER), checks) for policy in policies}
 
-    progress(stage, 3, 4)
-    # A bounded bundle's sampled answers may part anywhere, so only this can vouch for their draws.
-    unproven = sampling.logprobs and sampling.temperature and not sampling.rejection
-    tested = f"fixed:{min(spec.ks[1:], key=lambda k: abs(k - _TESTED_K))}"
-    tokens, distributions = experiment.gate.distribution_tokens, []
-    for verifier in ["rejection", "coupled"] if unproven else ["rejection"]:
-        rejection = verifier == "rejection"
-        draws = sampling_jobs(prompts, tokens, rejection, experiment.seed, spec.max_context)
-        drawn = replay(new_core(tested, _EAGER), draws, spec.slots)
-        distributions.append(fit_of(verifier, drawn))
     progress(stage, 4, 4)
     candidate = chosen.get(experiment.candidate, experiment.candidate)
     return Calibration(policies, candidate, capacity, surface, greedy, distributions)
+
+
+def _verifiers(spec: Spec, sampling: Sampling) -> list[str]:
+    if not spec.draft:
+        return ["coupled"]  # the only one that host drafts meet
+    # A bounded bundle's sampled answers may part anywhere, so only this can vouch for their draws.
+    unproven = sampling.logprobs and sampling.temperature and not sampling.rejection
+    return ["rejection", "coupled"] if unproven else ["rejection"]
 
 
 def _surface(spec: Spec, profile: Profile, deepest: Replay) -> list[Cell]:

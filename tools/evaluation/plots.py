@@ -91,7 +91,7 @@ def _curves(report: Report, axes: Axes, loads: list[LoadReport], measure: str, r
         width = 2.4 if policy in (BASELINE, report.policy) else 1
         values = [getattr(spread, rank, np.nan) for spread in spreads]
         axes.plot(values, "o-", color=_colour(report, policy), lw=width, ms=4, label=policy)
-    axes.set_ylim(bottom=0)
+    axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
     axes.grid(axis="y", alpha=0.25)
 
 

@@ -79,8 +79,7 @@ class Run:
             self._runner = None
 
     def _calibrate(self, progress: Progress) -> Calibration:
-        spec, profile = self.prepared.recipe.spec, self.prepared.profile
-        found = calibrate(self.design, self._new_core, self._sampling, spec, profile, progress)
+        found = calibrate(self.design, self._new_core, self._sampling, self.prepared, progress)
         self.store.write("calibration", found)
         self.calibration = found
         return found
