@@ -113,7 +113,9 @@ def read_experiment(path: Path) -> Experiment:
         if "load" not in written:
             raise UserError(f"{path} has no [[load]] table; docs/evaluation.md has an example")
         return msgspec.convert(written, Experiment)
-    except (tomllib.TOMLDecodeError, msgspec.ValidationError) as error:
-        raise UserError(f"{path}: {error}") from error
+    except tomllib.TOMLDecodeError as error:
+        raise UserError(f"{path} is not TOML, nor a bundle: {error}") from error
+    except msgspec.ValidationError as error:
+        raise UserError(f"{path}: {error}; docs/evaluation.md lists the settings") from error
     except RecursionError:
         raise UserError(f"{path} is nested too deeply to be an experiment") from None
