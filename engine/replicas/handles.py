@@ -55,8 +55,10 @@ class Replicas:
 
     async def _call_all(self, method: str, argument: object) -> list[Any]:
         try:
-            return await self._handle.broadcast(method, argument).results_async(
-                timeout_s=2 * ANSWER_SECONDS, return_exceptions=True
+            # Not `results_async`, which drops every answer when one replica is silent.
+            results = self._handle.broadcast(method, argument).results
+            return await asyncio.to_thread(
+                results, timeout_s=2 * ANSWER_SECONDS, return_exceptions=True
             )
         except (TimeoutError, RayServeException):
             return []

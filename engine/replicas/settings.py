@@ -53,6 +53,11 @@ def read_settings(args: Mapping[str, Any]) -> tuple[Settings, Bundle]:
         names = ", ".join(Settings.__struct_fields__)
         raise UserError(f"the application's `args` are wrong: {error}; it takes {names}") from None
     bundle = Bundle(_absolute(settings.bundle))
+    if bundle.is_release:
+        raise UserError(
+            f"{bundle.path} is a release, whose policy and guards replicas would not keep; "
+            "give the bundle that it was made from"
+        )
     read_policy(settings.policy, bundle.spec, settings.proposer)
     if settings.api_key_file is not None:
         settings = replace(settings, api_key_file=str(_absolute(settings.api_key_file)))

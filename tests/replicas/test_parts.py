@@ -11,6 +11,7 @@ from engine.front.request import Request
 from engine.replicas.conversations import conversation_of
 from engine.replicas.reports import Report, Totals
 from engine.replicas.settings import open_same, read_settings
+from graphs.bundle import Bundle
 from graphs.errors import UserError
 from tests.replicas.isolation import start_ray
 
@@ -44,6 +45,12 @@ def test_args_may_be_strings_and_paths_become_absolute(bundle, monkeypatch):
 def test_wrong_args_are_named(bundle, args, cause):
     with pytest.raises(UserError, match=cause):
         read_settings({"bundle": str(bundle.path)} | args)
+
+
+def test_a_release_is_refused(bundle, monkeypatch):
+    monkeypatch.setattr(Bundle, "is_release", True)
+    with pytest.raises(UserError, match="is a release"):
+        read_settings({"bundle": str(bundle.path)})
 
 
 def test_a_node_with_another_bundle_at_the_path_is_refused(bundle):
