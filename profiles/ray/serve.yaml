@@ -17,7 +17,7 @@ applications:
           speculation: true
         autoscaling_config:
           min_replicas: 1
-          max_replicas: 4
-          target_ongoing_requests: 4  # for each replica; `engine plan` tells what it costs
+          max_replicas: 4  # on a CPU, each takes a whole machine unless `args` has `threads`
+          target_ongoing_requests: 2  # for each replica; `engine plan` tells what it costs
           upscale_delay_s: 10
           downscale_delay_s: 600  # a replica that goes takes its prefix cache with it

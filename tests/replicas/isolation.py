@@ -6,7 +6,7 @@ In Ray 2.61, which `dev` pins:
 - it reports that statistics are off, unless `ray.init` started the cluster;
 - a node finds its outward address by way of 8.8.8.8, unless clusters are turned off;
 - only TPUs, TLS and leader election cause more, and no variable for those is passed on.
-Read the source again before raising the pin.
+Read the source again before raising the pin, and correct docs/deployment.md.
 """
 
 import fcntl
