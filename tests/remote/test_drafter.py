@@ -94,6 +94,17 @@ def test_targets_share_steps_and_a_prompts_kv(bundle):
     assert replays == ["round-b1-k1", "round-b1-k0", "round-b1-k0"]
 
 
+def test_a_prefix_that_is_taken_back_leaves_shared_pages_as_they_were(bundle):
+    runner = load_draft_model(bundle, 1, batch=4)
+    drafter = Drafter(runner)
+    for target in (0, 1):
+        answer(drafter, ask(PROMPT, 0, prompt_length=1), target)
+    shared = runner.device.read("target.pool", 2).tobytes()  # the first pages to be taken
+    assert any(shared)
+    assert answer(drafter, ask([*PROMPT[:20], 99, 98], 4, keep=20)).proposal_tokens
+    assert runner.device.read("target.pool", 2).tobytes() == shared
+
+
 @pytest.mark.parametrize(
     ("request_", "refusal"),
     [
