@@ -72,6 +72,8 @@ class Adaptive(Policy):
         action, reason = self._settle(ready, load, standing)
         if reviewed or changed or offers or reason:
             reason = reason or changed or "held"
+            if self._offer and not offers:
+                offers = [self._offer]  # as it was priced in an earlier round
             found = (len(ready), action.proposer, action.k, reason, self._candidates + offers)
             self.decisions.append(Decision(self._round, self.epoch, *found))
         return action

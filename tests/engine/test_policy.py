@@ -98,6 +98,15 @@ def test_each_request_goes_as_deep_as_pays_for_it():
     assert depths[0] > 3 * 300 and depths[1] < 0.5 * 300
 
 
+def test_a_decision_for_lookup_shows_lookup_s_price():
+    run = simulation("adaptive", scripts(2, 0.0, copied=True))
+    run.closed_loop(1)
+    decisions = [one for one in run.core.policy.decisions if one.proposer == "lookup"]
+    assert decisions
+    for decision in decisions:
+        assert ("lookup", decision.k) in [(one.proposer, one.k) for one in decision.candidates]
+
+
 def test_lookup_serves_a_copy_and_the_model_serves_the_rest():
     run = simulation("adaptive", [script(0.8, 200, copied=True), script(0.8, 200)])
     copying = run.closed_loop(1, 1).core.stats().rounds_by_proposer
