@@ -20,7 +20,7 @@ def running_drafter(bundle):
     """Yields the process and its port."""
     command = [ENGINE, "draft-serve", bundle.path, "--threads", "1", "--batch", "4"]
     options = {"stderr": subprocess.PIPE, "text": True, "env": os.environ | {API_KEY: KEY}}
-    with subprocess.Popen([*command, "--listen", "127.0.0.1:0"], **options) as process:
+    with subprocess.Popen([*command, "--socket", "127.0.0.1:0"], **options) as process:
         try:
             said = ""
             while not said.startswith("ready on "):

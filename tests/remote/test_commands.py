@@ -77,5 +77,5 @@ def test_a_mistake_is_named(bundle, arguments, cause):
 def test_a_drafter_that_others_could_reach_needs_a_key(tmp_path):
     """There is no bundle, so nothing would listen even if the check were missing."""
     keyless = {name: value for name, value in os.environ.items() if name != API_KEY}
-    run = engine("draft-serve", tmp_path, "--listen", "0.0.0.0:0", status=1, env=keyless)
+    run = engine("draft-serve", tmp_path, "--socket", "0.0.0.0:0", status=1, env=keyless)
     assert "needs a key" in run.stderr

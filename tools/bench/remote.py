@@ -184,7 +184,7 @@ def _drafter(path: Path, cpu: int) -> Iterator[int]:
     environment = {name: value for name, value in os.environ.items() if name != API_KEY}
     os.sched_setaffinity(0, {cpu})
     with subprocess.Popen(
-        [*command, "--listen", "127.0.0.1:0"], stderr=subprocess.PIPE, text=True, env=environment
+        [*command, "--socket", "127.0.0.1:0"], stderr=subprocess.PIPE, text=True, env=environment
     ) as process:
         try:
             assert process.stderr

@@ -22,7 +22,6 @@ from tools.progress import show_progress
 @click.command("draft-serve")
 @click.argument("path", metavar="BUNDLE", type=click.Path(path_type=Path))
 @click.option(
-    "--listen",
     "--socket",
     "address",
     metavar="HOST:PORT",
@@ -61,7 +60,7 @@ def draft_serve(
 ) -> None:
     """Serve a bundle's draft model to other servers."""
     keys = Keys(read_key(API_KEY, api_key_file))
-    if not (is_loopback(split_address(address, "--listen", least_port=0)[0]) or keys.api):
+    if not (is_loopback(split_address(address, "--socket", least_port=0)[0]) or keys.api):
         raise UserError(
             f"other machines can reach {address}, so it needs a key; "
             f"set {API_KEY} or give --api-key-file"
