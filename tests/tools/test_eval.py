@@ -51,7 +51,7 @@ requests = 3
 primary = false
 """
 # Margins that any speed clears, so that no test rests on a timing.
-LENIENT = "min_goodput_gain = -0.999999999\nmax_p99_tpot_rise = 100\n"
+LENIENT = "min_goodput_gain = -0.999999999999\nmax_p99_tpot_rise = 1e12\n"
 
 
 @pytest.fixture(scope="module")

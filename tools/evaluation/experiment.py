@@ -16,7 +16,7 @@ LEAST_BLOCKS = 6  # fewer have too few resamples to bound anything
 MOST_REQUESTS = 200_000  # for each policy
 
 _Count = Annotated[int, Meta(ge=1, le=4096)]
-_Margin = Annotated[float, Meta(gt=-1, le=100)]
+_Margin = Annotated[float, Meta(gt=-1, le=1e12)]
 _Level = Annotated[float, Meta(ge=1e-6, le=0.25)]
 
 
