@@ -10,10 +10,13 @@ import sys
 import time
 from pathlib import Path
 
+import click
+
 from graphs.buffers import page_bytes, pages_for
 from graphs.bundle import Bundle
 from graphs.weights import weight_bytes
 from plugins.records import PAGE
+from tools.cli import run
 
 _STARTS = 5
 
@@ -48,27 +51,34 @@ def _fill_pool(server: "subprocess.Popen[str]", bundle: Bundle) -> int:
     return int(reply["stats"]["core_pid"])
 
 
-def main() -> None:
-    bundle, ready = Bundle(Path(sys.argv[1])), []
-    for start in range(_STARTS):
-        server, seconds = _start(bundle)
-        ready.append(round(seconds, 2))
-        if start == _STARTS - 1:
-            core = _fill_pool(server, bundle)
-            resident = {"front": _peak_bytes(server.pid), "core": _peak_bytes(core)}
-        server.communicate()
+def _memory(server: "subprocess.Popen[str]", bundle: Bundle) -> dict[str, object]:
+    core = _fill_pool(server, bundle)
+    resident = {"front": _peak_bytes(server.pid), "core": _peak_bytes(core)}
     weights = sum(weight_bytes(role, model) for role, model in bundle.spec.models.items())
     pool = page_bytes(bundle.spec) * pages_for(bundle.spec.max_context)
-    figures = {
-        "format_version": 1,
-        "ready_seconds": ready,
+    return {
         "peak_resident_bytes": resident,
         "weight_bytes": weights,
         "pool_bytes": pool,
         "other_bytes": sum(resident.values()) - weights - pool,
     }
-    print(json.dumps(figures, indent=2))
+
+
+@click.command()
+@click.argument("path", metavar="BUNDLE", type=click.Path(path_type=Path))
+@click.option("--memory/--no-memory", default=True, help="Filling the pool can take minutes.")
+def footprint(path: Path, memory: bool) -> None:
+    """Time five starts of a server, and measure the last one's memory. Prints JSON."""
+    bundle, ready = Bundle(path), []
+    held: dict[str, object] = {}
+    for start in range(_STARTS):
+        server, seconds = _start(bundle)
+        ready.append(round(seconds, 2))
+        if memory and start == _STARTS - 1:
+            held = _memory(server, bundle)
+        server.communicate()
+    click.echo(json.dumps({"format_version": 1, "ready_seconds": ready} | held, indent=2))
 
 
 if __name__ == "__main__":
-    main()
+    run(footprint, "python -m tools.bench.footprint")
