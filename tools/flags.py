@@ -15,16 +15,18 @@ from graphs.spec import Format, Numerics
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 
-class Positive(click.FloatRange):
+class Between(click.FloatRange):
     """click's own range lets NaN through."""
-
-    def __init__(self, most: float = 1e9) -> None:
-        super().__init__(1e-9, most)
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         if math.isnan(number := super().convert(value, param, ctx)):
             self.fail(f"{value!r} is not a number.", param, ctx)
         return number
+
+
+class Positive(Between):
+    def __init__(self, most: float = 1e9) -> None:
+        super().__init__(1e-9, most)
 
     def _describe_range(self) -> str:
         return f"0<x<={self.max:g}"

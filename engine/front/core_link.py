@@ -25,6 +25,10 @@ from graphs.errors import UserError
 News = Alarm | Emitted | Failed | Stats | Decisions
 
 
+class DiedStarting(UserError):
+    """Unlike a refusal, this may not happen again."""
+
+
 class CoreLink(asyncio.Protocol):
     def __init__(self, hear: Callable[[News], None]) -> None:
         self._loop, self._hear = asyncio.get_running_loop(), hear
@@ -44,13 +48,20 @@ class CoreLink(asyncio.Protocol):
             self._process = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, stdout=2, pass_fds=[theirs.fileno()]
             )
-        self._transport, _ = await self._loop.create_connection(lambda: self, sock=ours)
+        try:
+            self._transport, _ = await self._loop.create_connection(lambda: self, sock=ours)
+        except BaseException:
+            self._kill()
+            raise
         self._transport.write(messages.frame(start))
 
     def stop(self) -> None:
         """A core holds nothing that must be saved."""
-        self.ready.cancel()
         self._transport.abort()
+        self._kill()
+
+    def _kill(self) -> None:
+        self.ready.cancel()
         self._process.kill()
         self._process.wait()
 
@@ -73,6 +84,8 @@ class CoreLink(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         self._buffer += data
         self.heard = True
+        if self.ready.cancelled():
+            return  # whoever started it has given up, and is about to stop it
         for event in map(self._decode, messages.unframe(self._buffer)):
             if isinstance(event, Ready):
                 self.ready.set_result(event)
@@ -83,6 +96,6 @@ class CoreLink(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         if not self.ready.done():
-            self.ready.set_exception(UserError(f"{self.describe_exit()} while starting"))
+            self.ready.set_exception(DiedStarting(f"{self.describe_exit()} while starting"))
         if not self.lost.done():
             self.lost.set_result(None)

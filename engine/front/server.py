@@ -55,6 +55,8 @@ async def serve(bundle: Bundle, setup: Setup, doors: Doors) -> None:
             f"policy {seat.version.policy}, {ready.promise}, {ready.kv_tokens} KV tokens, "
             f"gaps up to {math.ceil(ready.max_gap_ms)} ms"
         )
+        if seat.version.id != setup.state.origin:
+            _tell(f"warning: serving {seat.version.path}, as the journal left it")
         if seat.level != Level.ENABLED:
             why = setup.cause.detail or "as the journal left it"
             _tell(f"warning: speculation is off ({why}); `engine ctl speculation on` turns it on")

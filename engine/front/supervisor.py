@@ -22,11 +22,13 @@ from engine.core.messages import (
     Start,
     Submit,
 )
-from engine.front.core_link import CoreLink, News
+from engine.front.core_link import CoreLink, DiedStarting, News
 from engine.front.cores import Listener
+from engine.front.errors import RequestError
 from graphs.errors import UserError
 
 HANG_SECONDS = 60.0
+START_SECONDS = 600.0  # for any core but a server's first
 _SUSPECT = 2  # crashes that a request has been in
 _FRUITLESS = 5  # cores in a row that die with no token made and no culprit found
 
@@ -53,12 +55,17 @@ class Supervisor:
         self._asking: deque[tuple[AskStats | AskDecisions, asyncio.Future[Any]]] = deque()
         self.level, self._fruitless = Level.ENABLED, 0
         self._watch: asyncio.Task[None] | None = None
+        self._abandoned: str | None = None
         self.restarts = 0
         # After an alarm the level must move, or the next core would speculate again.
         self.on_alarm: Callable[[Alarm], object] = lambda _: self.set_speculation(False)
         self.on_crash: Callable[[str], object] = lambda _: None
         # Its result says why no core can be kept running.
         self.lost: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+
+    @property
+    def up(self) -> bool:
+        return self._up
 
     async def launch(self) -> None:
         await self._link.start(self._start)
@@ -77,7 +84,11 @@ class Supervisor:
         self._up = False
 
     def abandon(self, reason: str) -> None:
-        """Fails all that it holds, once it is lost."""
+        """Fails all that it holds, once it is lost or stopped, and every question from now on."""
+        self._abandoned = reason
+        while self._asking:
+            if not (asker := self._asking.popleft()[1]).cancelled():
+                asker.set_exception(RequestError("core_died", reason))
         while self._held:
             key, order = self._held.popitem()
             order.listener(Failed(key, "core_died", reason))
@@ -112,10 +123,12 @@ class Supervisor:
             self._link.send(messages.SetLevel(level))
 
     def ask(self, question: AskStats | AskDecisions) -> "asyncio.Future[Any]":
-        self._asking.append((question, asyncio.get_running_loop().create_future()))
+        self._asking.append((question, asker := asyncio.get_running_loop().create_future()))
         if self._up:
             self._link.send(question)
-        return self._asking[-1][1]
+        elif self._abandoned:
+            self.abandon(self._abandoned)
+        return asker
 
     def _send(self, order: _Order) -> None:
         self._sent[order.submit.key] = order
@@ -153,8 +166,8 @@ class Supervisor:
                 self._send(self._held.pop(key))
 
     async def _keep_running(self) -> None:
+        fate = await self._until_gone()
         while True:
-            fate = await self._until_gone()
             self._recall(fate)
             self.on_crash(fate)
             if self._fruitless >= _FRUITLESS:
@@ -162,10 +175,18 @@ class Supervisor:
                 return
             print(f"warning: {fate}; starting another", file=sys.stderr, flush=True)
             try:
-                await self._replace()
+                async with asyncio.timeout(START_SECONDS):
+                    await self._replace()
+            except DiedStarting as error:
+                fate = str(error)
+            except TimeoutError:
+                self._link.stop()
+                fate = f"the core process was not ready in {START_SECONDS:g} s"
             except (UserError, OSError) as error:
                 self.lost.set_result(f"{fate}, and another would not start: {error}")
                 return
+            else:
+                fate = await self._until_gone()
 
     async def _until_gone(self) -> str:
         """A core answers a question between any two steps, so a silent one is asked."""
@@ -193,7 +214,8 @@ class Supervisor:
 
     async def _replace(self) -> None:
         link = CoreLink(self._hear)
-        await link.start(self._start)
+        # The cores that it first made room for have since taken that memory, or gone.
+        await link.start(replace(self._start, spoken_for=0))
         self._link = link
         await link.ready
         self._up, self.restarts = True, self.restarts + 1

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections import Counter, deque
-from collections.abc import Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -12,11 +12,12 @@ from msgspec.structs import replace
 from engine.core.messages import AskDecisions, AskStats, Level, Ready, Start, Stats
 from engine.front.cores import Route
 from engine.front.errors import RequestError
-from engine.front.supervisor import HANG_SECONDS
+from engine.front.supervisor import HANG_SECONDS, START_SECONDS
 from engine.release import history, versions
 from engine.release.guards import Guards
 from engine.release.journal import Journal
 from engine.release.live import Live
+from engine.release.loading import Loading, Purpose
 from engine.release.rollout import Outcome, Rollout
 from engine.release.shadow import Shadow
 from engine.release.state import (
@@ -62,6 +63,12 @@ class Candidate(NamedTuple):
     rollout: Rollout
 
 
+def _catch_up(live: Live, loading: Loading) -> None:
+    """An order that was given while a core started is the later one, so it holds for that core."""
+    if loading.level.depth > live.core.level.depth:
+        live.withdraw(loading.level, OPERATOR)
+
+
 class Deployment:
     def __init__(self, setup: Setup) -> None:
         self.setup, self.journal = setup, setup.journal
@@ -72,7 +79,8 @@ class Deployment:
         self.retiring: set[Live] = set()  # finishing the requests that they began
         self.history = deque[history.Point](maxlen=history.KEPT_POINTS)
         self.reasons = Counter[str]()  # of the events since the start
-        self._loading, self._past_restarts = False, 0
+        self.loading: Loading | None = None
+        self._past_restarts = 0
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def launch(self) -> None:
@@ -83,7 +91,7 @@ class Deployment:
         failure = None
         if trial := state.trial:
             try:
-                if not versions.is_proven(trial.seat.version):
+                if versions.doubt(trial.seat.version):
                     raise UserError(versions.UNPROVEN.detail)
                 self._enter(await self._load(trial.seat), trial)
             except (UserError, OSError) as error:
@@ -92,6 +100,8 @@ class Deployment:
         self.record(self.active, self.setup.cause, before, state.active.level)
         if trial and failure:
             self._write(trial.seat.version, failure, trial.stage, "aborted")
+        elif trial:
+            self._apply_gate()  # the server may have ended between a verdict and its move
         return ready
 
     def stop(self) -> None:
@@ -125,7 +135,8 @@ class Deployment:
     def finished(self, route: Route, outcome: Outcome) -> None:
         assert isinstance(route, Live)
         route.finished(outcome)
-        if self.candidate and route in self.lives:
+        cut_short = outcome.error == "shutdown" or self.lost.done()  # and by no fault of a deploy
+        if self.candidate and route in self.lives and not cut_short:
             self.candidate.rollout.finished(route is self.candidate.live, outcome)
             self._apply_gate()
 
@@ -140,26 +151,33 @@ class Deployment:
             raise RequestError("refused", "the draft is unloaded; run `engine ctl speculation on`")
         for live in self.lives:
             live.enable(OPERATOR)
+        if self.loading:
+            self.loading.level = Level.ENABLED
 
     # What an operator asks of it.
 
     def withdraw(self, level: Level) -> None:
         for live in (*self.lives, *self.retiring):
             live.withdraw(level, OPERATOR)
+        if self.loading:
+            self.loading.lower(level)
 
     async def enable(self) -> None:
         if self.active.core.level != Level.UNLOADED:
             self.set_speculation(True)
             return
-        with self._alone():
-            self._replace(await self._load(Seat(self.active.version)))
+        with self._alone("speculation") as loading:
+            self._replace(await self._load(replace(self.active.seat, level=Level.ENABLED)))
         self.record(self.active, OPERATOR, Level.UNLOADED, Level.ENABLED)
+        _catch_up(self.active, loading)
 
-    async def deploy(self, version: Version, plan: Plan) -> None:
-        with self._alone():
-            live = await self._load(Seat(version))
+    async def deploy(self, find: Callable[[Version], Version], plan: Plan) -> None:
+        """`find` is given what is serving, and may take its time to name what comes next."""
+        with self._alone("deploy") as loading:
+            live = await self._load(Seat(await asyncio.to_thread(find, self.active.version)))
         self._enter(live, Trial(live.seat, plan, "shadow"))
         self.record(live, OPERATOR, "none", "shadow")
+        _catch_up(live, loading)
         self._apply_gate()
 
     def promote(self, force: bool) -> None:
@@ -178,16 +196,20 @@ class Deployment:
         self.record(live, cause, rollout.stage, "aborted")
 
     async def go_back(self) -> None:
-        with self._alone():
+        with self._alone("rollback") as loading:
             version = await asyncio.to_thread(versions.before, self._state())
-            proven = await asyncio.to_thread(versions.is_proven, version)
-            self.withdraw(Level.UNLOADED)  # which also makes room
-            seat = Seat(version, Level.ENABLED if proven else Level.TARGET_ONLY)
-            left = self.active
-            self._replace(await self._load(seat))
+            doubt, left = await asyncio.to_thread(versions.doubt, version), self.active
+            for live in (left, *self.retiring):
+                live.withdraw(Level.UNLOADED, OPERATOR)  # which also makes room
+            seat = Seat(version, Level.TARGET_ONLY if doubt else Level.ENABLED, doubt=doubt)
+            try:
+                self._replace(await self._load(seat))
+            except (UserError, OSError) as error:
+                raise UserError(f"the rollback stopped at UNLOADED: {error}") from error
         del self.prior[-1:]
         self.record(left, OPERATOR, Level.UNLOADED, PRIOR_RELEASE)
-        self.record(self.active, OPERATOR if proven else versions.UNPROVEN, "none", seat.level)
+        self.record(self.active, versions.UNPROVEN if doubt else OPERATOR, "none", seat.level)
+        _catch_up(self.active, loading)
 
     # What its cores tell it.
 
@@ -227,7 +249,8 @@ class Deployment:
 
     def _enter(self, live: Live, trial: Trial) -> None:
         rollout = Rollout(trial.plan, trial.stage)
-        rollout.verdict = trial.verdict or rollout.verdict
+        if trial.verdict:
+            rollout.verdict, rollout.done = trial.verdict, rollout.bound
         self.candidate, self.active.shadow = Candidate(live, rollout), None
         if trial.stage != "shadow":
             return
@@ -264,14 +287,17 @@ class Deployment:
         self.record(live, cause, rollout.stage, "active")
 
     @contextlib.contextmanager
-    def _alone(self) -> Iterator[None]:
-        if self._loading or self.candidate:
-            raise UserError("a deploy or a rollback is under way; let it end, or roll it back")
-        self._loading = True
+    def _alone(self, purpose: Purpose) -> Iterator[Loading]:
+        if self.candidate or (self.loading and self.loading.purpose == "deploy"):
+            raise UserError("a deploy is under way; let it end, or roll it back")
+        if self.loading:
+            raise UserError("an earlier order is under way, and starts a core; let it end")
+        self.loading = loading = Loading(purpose)
         try:
-            yield
+            with loading.waiting():
+                yield loading
         finally:
-            self._loading = False
+            self.loading = None
 
     def _make(self, seat: Seat, spoken_for: int = 0) -> Live:
         version, shared = seat.version, self.setup.start
@@ -293,7 +319,11 @@ class Deployment:
         live = self._make(seat, sum(one.untouched_bytes() for one in (self.active, *self.retiring)))
         await live.core.launch()
         try:
-            await live.ready()
+            async with asyncio.timeout(START_SECONDS):
+                await live.ready()
+        except TimeoutError:
+            live.stop()
+            raise UserError(f"the core process was not ready in {START_SECONDS:g} s") from None
         except BaseException:
             live.stop()
             raise
@@ -310,11 +340,13 @@ class Deployment:
     async def _stop_once_idle(self, live: Live) -> None:
         while live.requests:
             await asyncio.sleep(0.05)
-        # Questions are answered in order, so after this one nobody is left waiting.
-        await asyncio.wait(
-            [live.core.ask(AskStats()), live.core.lost], return_when="FIRST_COMPLETED"
-        )
+        # Questions are answered in order, so after this one nobody is left waiting. A core that
+        # crashed is not loaded again for them: memory may be what it died of.
+        if live.core.up:
+            with contextlib.suppress(RequestError):
+                await live.core.ask(AskStats())
         live.stop()
+        live.core.abandon("the core that was asked has been retired; ask again")
         self.retiring.remove(live)
         self._past_restarts += live.core.restarts
 

@@ -96,8 +96,14 @@ class Journal:
 
 
 def _open_alone(path: Path) -> int:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    file = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o644)
+    try:
+        if path.exists() and not path.is_file():  # a pipe would hold up the start for ever
+            raise UserError(f"{path} is not a plain file; give --journal another")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o644)
+    except OSError as error:
+        remedy = "give --journal a file that you may write"
+        raise UserError(f"cannot keep a journal in {path}: {error.strerror}; {remedy}") from error
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

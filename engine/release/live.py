@@ -1,6 +1,7 @@
 """One version, running on a core of its own, and watched."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,6 +12,7 @@ from msgspec.structs import replace
 from engine.control.decisions import Decision
 from engine.core.messages import Alarm, AskDecisions, AskStats, Level, Ready, Start, Stats, Submit
 from engine.front.cores import Listener
+from engine.front.errors import RequestError
 from engine.front.supervisor import Supervisor
 from engine.release.guards import Guard, Guards, passing_troubles
 from engine.release.rollout import Outcome
@@ -37,7 +39,7 @@ class Live:
     def __init__(
         self, owner: Owner, seat: Seat, start: Start, guards: Guards, hang_seconds: float
     ) -> None:
-        self.version, self.cooling = seat.version, seat.cooling
+        self.version, self.cooling, self._doubt = seat.version, seat.cooling, seat.doubt
         self.core = Supervisor(start, hang_seconds)
         self.core.move_to(seat.level)
         self.core.on_alarm, self.core.on_crash = self._on_alarm, self._on_crash
@@ -57,7 +59,7 @@ class Live:
 
     @property
     def seat(self) -> Seat:
-        return Seat(self.version, self.core.level, self.cooling)
+        return Seat(self.version, self.core.level, self.cooling, self._doubt)
 
     async def ready(self) -> Ready:
         ready = await self.core.supervise()
@@ -131,6 +133,10 @@ class Live:
         self._owner.on_trouble(self, cause)
 
     async def _keep_watch(self) -> None:
+        with contextlib.suppress(RequestError):  # the core is lost for good
+            await self._watch_windows()
+
+    async def _watch_windows(self) -> None:
         before, began = await self.read(), time.monotonic()
         while True:
             await asyncio.sleep(self._guards.window_seconds)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import math
+from functools import partial
 from typing import Annotated, Any
 
 import msgspec
@@ -14,6 +15,7 @@ from engine.front.errors import RequestError, misfit
 from engine.release import versions
 from engine.release.deployment import OPERATOR, Candidate, Deployment
 from engine.release.history import Point
+from engine.release.loading import Purpose
 from engine.release.state import PRIOR_RELEASE, Event, Plan, RollbackTo, Seat, Stage, Version
 from graphs.errors import UserError
 
@@ -73,6 +75,7 @@ class Status(msgspec.Struct, frozen=True):
     decision: Decision | None
     events: list[Event]
     history: list[Point]
+    loading: Purpose | None = None  # the order that waits for a new core
 
 
 def read_order(fields: dict[str, Any]) -> Order:
@@ -97,11 +100,14 @@ async def carry_out(deployment: Deployment | None, order: Order, operator: bool)
     return await _status(deployment, None)
 
 
+def _find(order: Deploy, active: Version) -> Version:
+    return replace(versions.to_deploy(order.release, active), kv_tokens=order.kv_tokens)
+
+
 async def _obey(deployment: Deployment, order: Speculation | Deploy | Promote | Rollback) -> None:
+    loading = deployment.loading
     if isinstance(order, Deploy):
-        active = deployment.active.version
-        version = await asyncio.to_thread(versions.to_deploy, order.release, active)
-        await deployment.deploy(replace(version, kv_tokens=order.kv_tokens), order.plan)
+        await deployment.deploy(partial(_find, order), order.plan)
     elif isinstance(order, Promote):
         deployment.promote(order.force)
     elif isinstance(order, Speculation) and order.enabled:
@@ -110,6 +116,8 @@ async def _obey(deployment: Deployment, order: Speculation | Deploy | Promote | 
         deployment.withdraw(Level.TARGET_ONLY)
     elif deployment.candidate and order.to in (None, PRIOR_RELEASE):
         deployment.abort(OPERATOR)
+    elif loading and loading.purpose == "deploy" and order.to in (None, PRIOR_RELEASE):
+        loading.call_off()
     elif order.to == PRIOR_RELEASE:
         await deployment.go_back()
     else:
@@ -118,7 +126,7 @@ async def _obey(deployment: Deployment, order: Speculation | Deploy | Promote | 
 
 async def _status(deployment: Deployment, history_since: float | None) -> Status:
     live, journal = deployment.serving, deployment.journal
-    with contextlib.suppress(TimeoutError):
+    with contextlib.suppress(TimeoutError, RequestError):
         await asyncio.wait_for(live.read(), _PATIENCE_SECONDS)
     since = math.inf if history_since is None else history_since
     return Status(
@@ -134,6 +142,7 @@ async def _status(deployment: Deployment, history_since: float | None) -> Status
         decision=live.decision,
         events=list(journal.events),
         history=[point for point in deployment.history if point.time > since],
+        loading=deployment.loading.purpose if deployment.loading else None,
     )
 
 

@@ -54,10 +54,12 @@ class Rollout:
             self.failure = Cause("candidate_error", f"a request failed with {outcome.error}", 1, 0)
         if self.stage == "shadow" or self.verdict:
             return
-        self.done += new
         if self.stage == "full":
+            # One that was refused, or left before its first token, shows nothing of the release.
+            self.done += new and outcome.error is None and outcome.ttft_ms is not None
             self.verdict = "passed" if self.done >= self.bound else None
             return
+        self.done += new
         if outcome.tpot_ms:
             self._logs["new" if new else "old"].append(math.log(outcome.tpot_ms))
         if new:

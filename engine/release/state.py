@@ -30,6 +30,7 @@ class Seat(msgspec.Struct, frozen=True):
     version: Version
     level: Level = Level.ENABLED
     cooling: bool = False  # whether speculation will be tried again with no one's order
+    doubt: str = ""  # names the code, processor and threads here, if the evidence is about others
 
 
 class Plan(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

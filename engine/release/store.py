@@ -1,10 +1,11 @@
 """Releases on disk. Each is a bundle with one derived set and profile, a policy, and evidence."""
 
 import contextlib
+import fcntl
 import hashlib
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ from graphs.prepared import is_prepared, prepare, record_paths
 from graphs.storage import (
     FileEntry,
     check_files,
+    digest,
     list_files,
     read_record,
     staged_folder,
@@ -27,7 +29,7 @@ from graphs.storage import (
 )
 
 FORMAT_VERSION = 1
-DEFAULT_STORE = Path("releases")
+DEFAULT_STORE, STORE_VARIABLE = Path("releases"), "DRAFTGRAPH_RELEASES"
 JOURNAL = "journal.jsonl"  # in the store, unless a server is given another
 SHORT = 12  # digits of an id that name its folder
 _ID = "release.id"  # the hash of the manifest's bytes
@@ -68,6 +70,8 @@ class Release(NamedTuple):
 
 
 def open_release(path: Path) -> Release:
+    if (path / _ID).is_file() and not (path / RELEASE).is_file():
+        raise UserError(f"{path / RELEASE} is missing; {_REMEDY}")
     if not (path / RELEASE).is_file():
         raise UserError(f"{path} is not a release; `engine release create` makes one of a bundle")
     manifest = read_record(path / RELEASE, ReleaseManifest, FORMAT_VERSION, _REMEDY)
@@ -88,29 +92,41 @@ def verify(release: Release) -> None:
     check_files(path, files, _REMEDY, hashes=True)
 
 
-def holds_here(release: Release, threads: int) -> bool:
-    """Whether this code, processor and number of threads are those that the evidence is about."""
+def doubt(release: Release, threads: int) -> str:
+    """Names this code, processor and number of threads, unless the evidence is about them."""
     bundle, subject = Bundle(release.path), release.manifest.subject
     origin = origin_here(bundle)
-    machine = record_paths(bundle, origin, threads)[0]
-    return (origin.key, machine, threads) == (
-        subject.derived,
-        release.manifest.machine,
-        subject.threads,
-    )
+    here = (origin.key, record_paths(bundle, origin, threads)[0], threads)
+    proven = here == (subject.derived, release.manifest.machine, subject.threads)
+    return "" if proven else digest(here)[:SHORT]
 
 
 def folders(store: Path) -> list[Path]:
-    """The oldest first."""
-    found = sorted(store.glob(f"[!.]*/{RELEASE}"), key=lambda path: path.stat().st_mtime)
-    return [path.parent for path in found]
+    """The oldest first. One that has lost its manifest is among them, so that it is reported."""
+    marks = (path for name in (_ID, RELEASE) for path in store.glob(f"[!.]*/{name}"))
+    made = {path.parent: path.stat().st_mtime for path in marks}
+    return sorted(made, key=made.__getitem__)
+
+
+def matching(name: str, store: Path) -> list[Path]:
+    """A folder for each release whose id begins with `name`, whatever the folder is now called."""
+    found: dict[str, Path] = {}
+    for path in folders(store):
+        claimed = path.name
+        with contextlib.suppress(OSError, ValueError):
+            claimed = (path / _ID).read_text()
+        if path.name.startswith(name[:SHORT]) and len(path.name) == SHORT:
+            found[path.name] = path
+        elif claimed.startswith(name):
+            found.setdefault(claimed[:SHORT], path)
+    return list(found.values())
 
 
 def find(name: str, store: Path) -> Release:
     """By its folder, or by the beginning of its id."""
     if name and Path(name).is_dir():
         return open_release(Path(name))
-    matches = [one for one in folders(store) if name and one.name.startswith(name[:SHORT])]
+    matches = matching(name, store) if name else []
     if len(matches) > 1:
         raise UserError(
             f"{len(matches)} releases in {store} begin with {name}; give more of the id"
@@ -145,29 +161,49 @@ def create(bundle: Bundle, reports: Sequence[Path], parent: Release | None, stor
         _require_same(path, evidence.subject, subject)
     bundle.verify()
     check = prepare(bundle, subject.threads).check
-    unnamed = store / f".new-{os.getpid()}"
-    with staged_folder(unnamed, replace=True) as stage:
-        _copy_bundle(bundle, subject, stage)
-        findings = {_copy_evidence(path, one, stage) for path, one in found.items()}
-        manifest = ReleaseManifest(
-            FORMAT_VERSION,
-            engine_version(),
-            parent.id if parent else None,
-            policies.pop(),
-            subject,
-            check.machine,
-            check.equality.promise,
-            sorted(findings, key=lambda one: one.file),
-            list_files(stage),
-        )
-        write_record(stage / RELEASE, manifest)
-        (stage / _ID).write_text(_hash(stage / RELEASE) + "\n")
-    final = store / _hash(unnamed / RELEASE)[:SHORT]
-    if final.exists():
-        shutil.rmtree(unnamed)  # the same release again
-    else:
-        unnamed.rename(final)
-    return open_release(final)
+    with _taking_turns(store) as unnamed:
+        with staged_folder(unnamed, replace=True) as stage:
+            _copy_bundle(bundle, subject, stage)
+            findings = {_copy_evidence(path, one, stage) for path, one in found.items()}
+            manifest = ReleaseManifest(
+                FORMAT_VERSION,
+                engine_version(),
+                parent.id if parent else None,
+                policies.pop(),
+                subject,
+                check.machine,
+                check.equality.promise,
+                sorted(findings, key=lambda one: one.file),
+                list_files(stage),
+            )
+            write_record(stage / RELEASE, manifest)
+            (stage / _ID).write_text(_hash(stage / RELEASE) + "\n")
+        return _name(unnamed)
+
+
+@contextlib.contextmanager
+def _taking_turns(store: Path) -> Iterator[Path]:
+    """Yields where a release is made. The place is one, so what a killed maker left is cleared."""
+    store.mkdir(parents=True, exist_ok=True)
+    lock = os.open(store, os.O_RDONLY)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield store / ".new"
+    finally:
+        os.close(lock)
+
+
+def _name(unnamed: Path) -> Release:
+    final = unnamed.with_name(_hash(unnamed / RELEASE)[:SHORT])
+    if not final.exists():
+        return open_release(unnamed.rename(final))
+    shutil.rmtree(unnamed)  # the same release again
+    try:
+        verify(release := open_release(final))
+    except UserError as error:
+        fault = str(error).partition("; ")[0]
+        raise UserError(f"{fault}; remove {final}, and create it again") from error
+    return release
 
 
 def _foreign(path: Path, part: str) -> UserError:

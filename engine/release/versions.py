@@ -1,5 +1,6 @@
 """Which versions a server may run, and which it comes back to at a start."""
 
+import os
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -33,17 +34,19 @@ def of_bundle(bundle: Bundle, policy: str, threads: int) -> Version:
     return Version(str(bundle.path.resolve()), bundle.manifest.id, False, policy, threads, profile)
 
 
-def is_proven(version: Version) -> bool:
-    """Raises if what lies at its path is no longer that version."""
+def doubt(version: Version) -> str:
+    """Empty if its evidence holds here. Raises if its path no longer holds that version."""
     path = Path(version.path)
     release = store.open_release(path) if version.released else None
     if (release.id if release else Bundle(path).manifest.id) != version.id:
         raise UserError(f"{path} no longer holds {version.id[: store.SHORT]}")
-    return release is None or store.holds_here(release, version.threads)
+    return store.doubt(release, version.threads) if release else ""
 
 
 def store_of(version: Version) -> Path:
-    return Path(version.path).parent if version.released else store.DEFAULT_STORE
+    if version.released:
+        return Path(version.path).parent
+    return Path(os.environ.get(store.STORE_VARIABLE) or store.DEFAULT_STORE)
 
 
 def to_deploy(name: str, active: Version) -> Version:
@@ -53,7 +56,7 @@ def to_deploy(name: str, active: Version) -> Version:
     store.verify(release)
     version = of_release(release)
     require_same_text(version, active)
-    if not is_proven(version):
+    if doubt(version):
         raise UserError(f"{UNPROVEN.detail}; evaluate its bundle here, and create another")
     return version
 
@@ -101,27 +104,39 @@ def resume(journal: Journal, given: Version) -> tuple[State, Cause]:
     """The journal's state, unless the command line names a version that it does not know."""
     state, cause = State(given.id, Seat(given)), Cause("started")
     if (last := journal.state) and given.id in (last.origin, last.active.version.id):
-        state, cause = replace(last, origin=given.id), Cause("restarted")
+        state, cause = _relocated(replace(last, origin=given.id), given), Cause("restarted")
         if given.id == last.active.version.id:
             state = replace(state, active=replace(last.active, version=given))
     elif last:
         state = replace(state, epoch=last.epoch)
+    try:
+        found = doubt(state.active.version)
+    except UserError as error:
+        remedy = "put it back, or begin afresh with another --journal"
+        raise UserError(f"what the journal left serving is gone ({error}); {remedy}") from error
     if journal.torn:
         # The lost record may have been the one that turned speculation off.
         detail = "the journal's last record is damaged"
         return _cautious(replace(state, trial=None)), Cause("journal_torn", detail)
-    # An operator who has already been told, and turned it on, is not overruled.
-    told = any(e.cause == UNPROVEN and e.release == state.active.version.id for e in journal.events)
-    try:
-        proven = is_proven(state.active.version)
-    except UserError as error:
-        remedy = "put it back, or begin afresh with another --journal"
-        raise UserError(f"what the journal left serving is gone ({error}); {remedy}") from error
-    if not proven and not told:
-        return _cautious(state), UNPROVEN
-    return state, cause
+    # An operator who was told of this very doubt, and turned it on, is not overruled.
+    told, state = state.active.doubt, replace(state, active=replace(state.active, doubt=found))
+    return (_cautious(state), UNPROVEN) if found not in ("", told) else (state, cause)
+
+
+def _relocated(state: State, given: Version) -> State:
+    """The store may have been moved or copied since, so a release is first looked for in it."""
+
+    def here(version: Version) -> Version:
+        found = store.matching(version.id, store_of(given)) if version.released else []
+        return replace(version, path=str(found[0].resolve())) if found else version
+
+    def seated(seat: Seat) -> Seat:
+        return replace(seat, version=here(seat.version))
+
+    trial = state.trial and replace(state.trial, seat=seated(state.trial.seat))
+    return replace(state, active=seated(state.active), prior=[*map(here, state.prior)], trial=trial)
 
 
 def _cautious(state: State) -> State:
     level = max(state.active.level, Level.TARGET_ONLY, key=lambda one: one.depth)
-    return replace(state, active=Seat(state.active.version, level))
+    return replace(state, active=replace(state.active, level=level, cooling=False))

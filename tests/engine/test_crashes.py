@@ -54,6 +54,19 @@ def test_a_core_that_is_killed_or_hangs_under_load_loses_and_repeats_nothing(
     assert served(bundle, scenario, 4 if blow == signal.SIGSTOP else 600) == (undisturbed, 2)
 
 
+def test_a_core_that_is_killed_while_it_starts_is_replaced_too(bundle, undisturbed):
+    async def scenario(generator):
+        answering = asyncio.create_task(answers(generator, REQUESTS[:1]))
+        os.kill(first := pid_of(generator), signal.SIGKILL)
+        while pid_of(generator) == first:
+            await asyncio.sleep(0.001)
+        os.kill(pid_of(generator), signal.SIGKILL)
+        await asyncio.wait([answering, generator.core.lost], return_when="FIRST_COMPLETED")
+        return answering.result()
+
+    assert served(bundle, scenario) == undisturbed[:1]
+
+
 def test_a_request_that_kills_the_core_fails_alone(bundle, undisturbed, monkeypatch):
     send, poison = core_link.CoreLink.send, Request(prompt_ids=[99, 99], max_tokens=1)
 

@@ -89,6 +89,15 @@ def test_the_canary_fails_for_the_server_s_errors_and_not_the_client_s():
     assert rollout.failure.reason == "candidate_error"
 
 
+def test_only_answers_count_at_full_traffic():
+    rollout = Rollout(Plan(full=1), "full")
+    rollout.finished(True, Outcome(None, None, "queue_full"))
+    rollout.finished(True, Outcome(None, None, None))  # its client left
+    assert not rollout.verdict
+    rollout.finished(True, Outcome(1.0, None, None))
+    assert rollout.verdict == "passed"
+
+
 @pytest.mark.parametrize(
     ("copied", "status", "same_tokens", "reason"),
     [

@@ -94,6 +94,53 @@ def test_a_release_begins_with_speculation_off_where_its_evidence_does_not_hold(
     assert resumed(None, elsewhere) == (Level.TARGET_ONLY, "evidence_not_for_here")
 
 
+def test_an_operator_s_word_holds_only_for_the_doubt_that_they_were_told_of(releases):
+    journal = Journal()
+
+    def start_and_enable(threads):
+        state = versions.resume(journal, versions.of_release(releases[0], threads))[0]
+        enabled = replace(state, active=replace(state.active, level=Level.ENABLED))
+        journal.append(Event(0.0, 1, releases[0].id, "", "", "", versions.UNPROVEN), enabled)
+        return state.active.level == Level.ENABLED
+
+    assert [*map(start_and_enable, (3, 3, 2, 1, 2))] == [False, True, False, True, False]
+
+
+def test_a_store_that_was_moved_comes_back_with_its_own_releases(releases, tmp_path):
+    moved = shutil.copytree(releases[0].path.parent, tmp_path / "moved")
+    (moved / releases[1].path.name).rename(moved / "renamed")
+    old, new = (replace(versions.of_release(one), path="/gone") for one in releases)
+    journal, given = Journal(), versions.of_release(store.find(old.id, moved))
+    journal.state = State(old.id, Seat(new), [old])
+    state = versions.resume(journal, given)[0]
+    assert (state.active.version.path, state.prior) == (str(moved / "renamed"), [given])
+
+
+def test_damage_is_not_passed_over_by_the_store_or_by_making_a_release_again(bundle, tmp_path):
+    folder = tmp_path / "store"
+    (folder / "..new.partial-killed").mkdir(parents=True)
+    release = make_release(bundle, folder)
+    assert list(folder.iterdir()) == [release.path]
+    (release.path / "extra").write_text("")
+    with pytest.raises(UserError, match="and create it again"):
+        make_release(bundle, folder)
+    (release.path / "release.json").unlink()
+    assert store.folders(folder) == [release.path]
+
+
+def test_a_bundle_s_server_deploys_from_the_store_in_the_environment(bundle, releases, monkeypatch):
+    monkeypatch.setenv("DRAFTGRAPH_RELEASES", str(releases[0].path.parent))
+    active = versions.of_bundle(bundle, "off", 1)
+    assert versions.to_deploy(releases[0].id[:8], active).id == releases[0].id
+
+
+def test_a_journal_that_cannot_be_kept_is_refused_with_a_remedy(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    for path in (pipe, pipe / "journal"):
+        with pytest.raises(UserError, match="give --journal"):
+            Journal(path)
+
+
 def test_a_file_that_is_not_our_journal_is_left_alone(tmp_path):
     path = tmp_path / "journal"
     for text, message in (("notes\n", "not a journal"), ('{"format_version":9}', "version 9")):

@@ -16,7 +16,7 @@ from engine.release.state import ROLLBACKS, Plan
 from graphs.errors import UserError
 from tools.control import display
 from tools.control.client import Server
-from tools.flags import Positive, kv_tokens_flag
+from tools.flags import Between, Positive, kv_tokens_flag
 
 _SERVER = "DRAFTGRAPH_SERVER"
 _POLL_SECONDS = 0.5
@@ -118,7 +118,7 @@ def speculation(call: _Call, switch: str) -> None:
 )
 @click.option(
     "--margin",
-    type=click.FloatRange(0, 100),
+    type=Between(0, 100),
     default=Plan().margin,
     show_default=True,
     help="By which the canary may be slower.",

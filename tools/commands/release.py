@@ -18,7 +18,7 @@ store_flag = click.option(
     "folder",
     type=click.Path(path_type=Path, file_okay=False),
     default=store.DEFAULT_STORE,
-    envvar="DRAFTGRAPH_RELEASES",
+    envvar=store.STORE_VARIABLE,
     show_default=True,
     show_envvar=True,
     help="The folder of releases.",
@@ -72,7 +72,7 @@ def verify(names: tuple[str, ...], folder: Path) -> int:
         try:
             store.verify(found := store.find(name, folder))
             click.echo(f"{found.id} is intact: {len(found.manifest.files)} files")
-        except UserError as error:
+        except (UserError, OSError) as error:
             failures += 1
             click.echo(f"error: {error}", err=True)
     return min(failures, 1)
@@ -87,7 +87,7 @@ def list_releases(as_json: bool, folder: Path) -> None:
     for path in store.folders(folder):
         try:
             found.append(store.open_release(path))
-        except UserError as error:
+        except (UserError, OSError) as error:
             click.echo(f"warning: {error}", err=True)
     if as_json:
         listed = [{"id": r.id, "path": str(r.path), "manifest": r.manifest} for r in found]

@@ -29,6 +29,7 @@ from graphs.prepared import is_prepared, prepare
 from tools.calibration import ensure_priors
 from tools.chat import chat
 from tools.flags import (
+    Between,
     Positive,
     build_flags,
     draft_prefill_flag,
@@ -57,14 +58,14 @@ _FILE = click.Path(path_type=Path, dir_okay=False)
 )
 @click.option(
     "--drain-seconds",
-    type=click.FloatRange(0, 86400),
+    type=Between(0, 86400),
     default=server.Doors().drain_seconds,
     show_default=True,
     help="How long running requests may go on after SIGTERM.",
 )
 @click.option(
     "--hang-seconds",
-    type=click.FloatRange(1, 86400),
+    type=Between(1, 86400),
     default=HANG_SECONDS,
     show_default=True,
     help="A core that is silent for this long is replaced.",

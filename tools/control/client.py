@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from engine.front.access import OPERATOR_KEY
+from engine.front.access import API_KEY, OPERATOR_KEY
 from engine.front.protocol import AuthOp, OrderOp
 from engine.front.sockets import host_and_port
 from engine.release.orders import Order, Status
@@ -43,8 +43,14 @@ class Server(NamedTuple):
         if reply.status:
             return reply.status
         refusal = reply.error or _Error("the server sent no status")
-        if refusal.code in ("unauthorized", "invalid_api_key", "forbidden"):
-            raise UserError(f"this needs the operator's key: set ${OPERATOR_KEY} to it")
+        if refusal.code in ("unauthorized", "invalid_api_key"):
+            fault = "does not know this key" if self.key else "needs a key"
+            raise UserError(f"the server {fault}: set ${OPERATOR_KEY}, or ${API_KEY} to look")
+        if refusal.code == "forbidden":
+            raise UserError(
+                f"this needs the operator's key: set ${OPERATOR_KEY} here as it is on the "
+                "server, or use the server's Unix socket"
+            )
         raise UserError(refusal.message)
 
     def _by_http(self, order: Order) -> _Reply:
@@ -83,6 +89,8 @@ class Server(NamedTuple):
 
 
 def _decode(data: bytes) -> _Reply:
+    if not data:
+        raise ValueError("it closed the connection")
     try:
         return msgspec.json.decode(data, type=_Reply)
     except msgspec.DecodeError as error:

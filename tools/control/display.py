@@ -19,6 +19,8 @@ def show_status(status: Status) -> None:
     rows = [("serving", _seat(status.active))]
     if status.deploy:
         rows += [("deploying", _seat(status.deploy.seat)), ("stage", describe_stage(status.deploy))]
+    if status.loading:
+        rows.append(("starting", f"a core, for `{status.loading}`"))
     if status.prior:
         rows.append(("prior release", status.prior[-1].id[:SHORT]))
     if status.retiring:

@@ -85,7 +85,7 @@ async def _slow_canary(lab: Lab, reasons: tuple[str, ...]) -> Served:
         await served.ask(lab.requests)  # so that the first core is as warm as the shadowed one
         lab.plant("slow-canary")
         try:
-            await served.deployment.deploy(served.deployment.active.version, _CANARY)
+            await served.deployment.deploy(lambda active: active, _CANARY)
         except UserError as error:
             raise _Inapplicable(f"no second core can start: {error}") from error
         await _ask_until(served, lab, (*reasons, "gate_inconclusive"))

@@ -163,7 +163,7 @@ function show(status) {
 }
 
 async function look() {
-  const response = await fetch("control", {
+  const response = await fetch(location.pathname.replace(/dashboard\/*$/, "control"), {
     method: "POST",
     headers: { "Content-Type": "application/json", Authorization: `Bearer ${key}` },
     body: JSON.stringify({ action: "status", history_since: points.at(-1)?.time ?? 0 }),
