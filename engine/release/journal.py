@@ -14,7 +14,7 @@ from graphs.errors import UserError
 
 FORMAT_VERSION = 1
 KEPT_EVENTS = 200  # in memory
-_OPENING = b'{"format_version":'
+_OPENING = b'{"format_version":%d,"event":' % FORMAT_VERSION
 _SNIFFED = 4096  # bytes
 
 
@@ -69,9 +69,11 @@ class Journal:
 
     def _read(self, path: Path) -> None:
         with path.open("rb") as file:
-            # Even the first line may be torn, or be the zeros that a lost write leaves.
-            head = file.read(_SNIFFED).removeprefix(BOM_UTF8).lstrip(b"\0\r\n").partition(b"\n")[0]
-            if not _OPENING.startswith(head[: len(_OPENING)]):
+            # Even the first lines may be torn, or be the zeros that a lost write leaves.
+            lines = file.read(_SNIFFED).removeprefix(BOM_UTF8).replace(b"\0", b"").splitlines()
+            first = next((line for line in lines if not _OPENING.startswith(line)), _OPENING)
+            if not first.startswith(_OPENING):
+                self._take(path, first)  # which names a later version
                 raise UserError(f"{path} is not a journal; give --journal another file")
             file.seek(0)
             for raw in file:

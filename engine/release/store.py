@@ -69,11 +69,16 @@ class Release(NamedTuple):
     manifest: ReleaseManifest
 
 
+def is_release(path: Path) -> bool:
+    """One that has lost its manifest is still no bundle."""
+    return (path / RELEASE).is_file() or (path / _ID).is_file()
+
+
 def open_release(path: Path) -> Release:
-    if (path / _ID).is_file() and not (path / RELEASE).is_file():
-        raise UserError(f"{path / RELEASE} is missing; {_REMEDY}")
-    if not (path / RELEASE).is_file():
+    if not is_release(path):
         raise UserError(f"{path} is not a release; `engine release create` makes one of a bundle")
+    if not (path / RELEASE).is_file():
+        raise UserError(f"{path / RELEASE} is missing; {_REMEDY}")
     manifest = read_record(path / RELEASE, ReleaseManifest, FORMAT_VERSION, _REMEDY)
     found = _hash(path / RELEASE)
     if not (path / _ID).is_file() or (path / _ID).read_bytes() != f"{found}\n".encode():

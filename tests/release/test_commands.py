@@ -126,7 +126,7 @@ def test_the_dashboard_draws_what_happens_and_fetches_nothing_from_outside(serve
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
         page.on("request", lambda request: asked.add(request.url))
         page.on("pageerror", faults.append)
-        page.goto(f"{server.url}/dashboard")
+        page.goto(f"{server.url}/dashboard/")
         page.get_by_label("API key").fill("user")
         page.keyboard.press("Enter")
         expect(page.locator("#serving")).to_contain_text(MARKUP)
@@ -141,4 +141,4 @@ def test_the_dashboard_draws_what_happens_and_fetches_nothing_from_outside(serve
         expect(page.locator("#events tr").nth(1)).to_contain_text("DRAINING → TARGET_ONLY")
         expect(page.locator("#tiles b").first).to_have_text("TARGET_ONLY")
         assert page.locator("svg").count() == 6 and not page.locator("img").count()
-    assert asked == {f"{server.url}/dashboard", f"{server.url}/control"} and not faults
+    assert asked == {f"{server.url}/dashboard/", f"{server.url}/control"} and not faults

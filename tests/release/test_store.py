@@ -12,6 +12,7 @@ from engine.release import store, versions
 from engine.release.journal import Journal
 from engine.release.state import Cause, Event, Seat, State
 from graphs.errors import UserError
+from tests.driving import engine
 from tests.release.making import make_release, write_evidence
 
 
@@ -126,6 +127,7 @@ def test_damage_is_not_passed_over_by_the_store_or_by_making_a_release_again(bun
         make_release(bundle, folder)
     (release.path / "release.json").unlink()
     assert store.folders(folder) == [release.path]
+    assert "release.json is missing" in engine("serve", release.path, status=1).stderr
 
 
 def test_a_bundle_s_server_deploys_from_the_store_in_the_environment(bundle, releases, monkeypatch):
@@ -143,7 +145,9 @@ def test_a_journal_that_cannot_be_kept_is_refused_with_a_remedy(tmp_path):
 
 def test_a_file_that_is_not_our_journal_is_left_alone(tmp_path):
     path = tmp_path / "journal"
-    for text, message in (("notes\n", "not a journal"), ('{"format_version":9}', "version 9")):
+    others = ("notes\n", '{\n  "a": 1\n}\n', '{"format_version":1,"kind":"faults"}\n')
+    messages = dict.fromkeys(others, "not a journal") | {'{"format_version":9}': "version 9"}
+    for text, message in messages.items():
         path.write_text(text)
         with pytest.raises(UserError, match=message):
             Journal(path)
