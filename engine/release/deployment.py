@@ -213,6 +213,11 @@ class Deployment:
 
     # What its cores tell it.
 
+    @property
+    def contended(self) -> bool:
+        trial = self.candidate and self.candidate.rollout
+        return bool(self.loading or (trial and trial.stage != "full" and not trial.verdict))
+
     def record(self, live: Live, cause: Cause, before: str, after: str) -> None:
         self._write(live.version, cause, before, after)
 

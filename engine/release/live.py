@@ -25,6 +25,10 @@ _QUIET_SECONDS = 600  # between two records of the same passing trouble
 
 
 class Owner(Protocol):
+    @property
+    def contended(self) -> bool:
+        """Whether two cores share the machine, so that their times say nothing of speculation."""
+
     def record(self, live: "Live", cause: Cause, before: str, after: str) -> None: ...
 
     def on_trouble(self, live: "Live", cause: Cause) -> None:
@@ -151,7 +155,7 @@ class Live:
         guard, level = self._guard, self.core.level
         if self.cooling and (guard is None or guard.rested()):
             self.enable(Cause("rested", "speculation is tried again"))
-        if not level == before.level == after.level == Level.ENABLED:
+        if not level == before.level == after.level == Level.ENABLED or self._owner.contended:
             return
         if after.tokens > before.tokens:
             self._note(passing_troubles(after, self.decision))

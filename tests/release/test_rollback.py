@@ -198,6 +198,24 @@ def test_a_deploy_that_cannot_start_or_crashes_leaves_the_old_release(bundle, re
     with_server(bundle, old, scenario)
 
 
+def test_the_guards_on_speed_judge_a_deploy_only_at_full_traffic(bundle, releases, monkeypatch):
+    async def scenario(generator, deployment):
+        await order(deployment, Deploy(releases[1].id, Plan(10**6, 10**6, margin=100, full=10**6)))
+        monkeypatch.setattr("engine.release.guards.gain", lambda before, after: 0.5)
+        for _ in ("shadow", "canary"):
+            windows = len(deployment.history) + 4
+            while len(deployment.history) < windows:
+                await answers(generator, [SHORT])
+            assert not deployment.reasons["goodput_below_plain"]
+            deployment.promote(force=True)
+        while deployment.candidate:
+            await answers(generator, [SHORT])
+        return [e for e in deployment.journal.events if e.after == "aborted"]
+
+    [end] = with_server(bundle, releases[0], scenario, guards=Guards(window_seconds=0.05, dwell=2))
+    assert (end.before, end.cause.reason) == ("full", "goodput_below_plain")
+
+
 def test_a_guard_rests_speculation_records_why_and_tries_again(bundle, releases, monkeypatch):
     monkeypatch.setattr("engine.release.guards.gain", lambda before, after: 0.5)
 
