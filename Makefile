@@ -24,9 +24,10 @@ preflight:
 .venv/pyvenv.cfg:
 	$(PYTHON) -m venv .venv
 
-# Editable, or the checkout's own `plugins` folder would hide the native module.
+# Editable, or the checkout's own `plugins` folder would hide the native module. Compiling every
+# module of torch and Ray would take longer than the download, and few of them are ever imported.
 .venv/installed-%: $(SOURCES) | .venv/pyvenv.cfg
-	$(BIN)/pip install --quiet -e '.$(if $(filter base,$*),,[$*])'
+	$(BIN)/pip install --quiet $(if $(filter dev,$*),--no-compile) -e '.$(if $(filter base,$*),,[$*])'
 	touch $@
 
 lint: .venv/installed-dev

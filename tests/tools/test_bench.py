@@ -83,7 +83,8 @@ def test_our_prompts_cover_four_kinds_of_work(bundle):
 
 
 def test_bench_reports_each_policy_at_each_concurrency(bundle, tmp_path):
-    flags = ["--policies", "off,fixed:3", "--concurrency", "1,4", "--limit", 2, "--max-tokens", 20]
+    # The answers outlast all prefill, however finely the profile has it cut, as GB/s needs.
+    flags = ["--policies", "off,fixed:3", "--concurrency", "1,4", "--limit", 2, "--max-tokens", 128]
     run = engine("bench", bundle.path, *flags, "--threads", 1, "--json", tmp_path / "r.json")
     arms = json.loads((tmp_path / "r.json").read_text())["arms"]
     found = [(arm["policy"], arm["concurrency"], arm["requests"]) for arm in arms]
