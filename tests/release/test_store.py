@@ -1,9 +1,12 @@
 """Releases and journals on disk."""
 
 import contextlib
+import json
 import os
 import shutil
+from pathlib import Path
 
+import msgspec
 import pytest
 from msgspec.structs import replace
 
@@ -12,6 +15,7 @@ from engine.release import store, versions
 from engine.release.journal import Journal
 from engine.release.state import Cause, Event, Seat, State
 from graphs.errors import UserError
+from graphs.storage import read_record
 from tests.driving import engine
 from tests.release.making import make_release, write_evidence
 
@@ -59,6 +63,19 @@ def test_evidence_that_failed_or_is_missing_is_refused(bundle, tmp_path):
         with pytest.raises(UserError, match=message):
             store.create(bundle, reports, None, tmp_path / "store")
     assert not (tmp_path / "store").exists()
+
+
+def test_what_was_stored_in_format_version_1_opens_whole(tmp_path):
+    stored = Path(__file__).with_name("stored")
+    lines = (stored / "journal-1.jsonl").read_text().splitlines()
+    with contextlib.closing(
+        Journal(shutil.copy(stored / "journal-1.jsonl", tmp_path / "j"))
+    ) as old:
+        assert not old.torn and len(old.events) == len(lines)
+        assert (old.state.trial.stage, old.state.trial.verdict) == ("full", None)
+        assert old.events[2].cause.reason == "goodput_below_plain"
+    manifest = read_record(stored / "release-1.json", store.ReleaseManifest, 1, "")
+    assert msgspec.to_builtins(manifest) == json.loads((stored / "release-1.json").read_text())
 
 
 def record(path, version, *levels):

@@ -25,7 +25,6 @@ class Proxy:
         self.port, self.meddle = port, meddle  # either may be changed at any time
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
-        self.forwarded = 0  # bytes towards the drafter
         _spawn(self._accept)
 
     def close(self) -> None:
@@ -56,7 +55,6 @@ class Proxy:
     def _forward(self, target: socket.socket, drafter: socket.socket) -> None:
         try:
             while data := target.recv(1 << 16):
-                self.forwarded += len(data)
                 drafter.sendall(data)
         finally:
             _hang_up(drafter)
