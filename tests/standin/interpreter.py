@@ -66,7 +66,12 @@ def _convert(original, builder, source, to, *rounding):
     return original(builder, source, to, *rounding)
 
 
+def _constant(builder, value):
+    return TensorHandle(np.array([value], ml_dtypes.bfloat16).view(np.uint16), tl.bfloat16)
+
+
 _around("cast_impl")(_convert)
+InterpreterBuilder.get_bf16 = _constant  # Triton 3.6's interpreter has none
 
 
 @_around("binary_op")
