@@ -30,14 +30,14 @@ def digest(value: object) -> str:
     return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()
 
 
-def _hash_file(path: Path) -> str:
+def hash_file(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def list_files(folder: Path) -> dict[str, FileEntry]:
     return {
-        path.relative_to(folder).as_posix(): FileEntry(path.stat().st_size, _hash_file(path))
+        path.relative_to(folder).as_posix(): FileEntry(path.stat().st_size, hash_file(path))
         for path in sorted(folder.rglob("*"))
         if path.is_file()
     }
@@ -51,7 +51,7 @@ def check_files(folder: Path, files: dict[str, FileEntry], remedy: str, *, hashe
         if (size := path.stat().st_size) != entry.size:
             fault = "truncated" if size < entry.size else "too long"
             raise UserError(f"{path} is {fault}: {size} bytes instead of {entry.size}; {remedy}")
-        if hashes and _hash_file(path) != entry.sha256:
+        if hashes and hash_file(path) != entry.sha256:
             raise UserError(f"{path} has changed since it was written; {remedy}")
 
 

@@ -10,6 +10,7 @@ from graphs.buffers import pages_for
 from graphs.spec import Bucket
 
 UNSUPPORTED, NO_PAGES = "outside the profile's support", "too few pages"
+TOO_LONG = "longer than the gap allows"
 
 
 class Prospect(msgspec.Struct, frozen=True):
@@ -104,4 +105,4 @@ def _refusal(
         needs = (pages_for(p.request.length + d) - len(p.request.pages) for p, d in lanes)
         if sum(max(need, 0) for need in needs) > batch.load.pages:
             return NO_PAGES
-    return None if costs.fits(ms, batch.load.time_ms) else "longer than the gap allows"
+    return None if costs.fits(ms, batch.load.time_ms) else TOO_LONG

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from engine.control.candidates import Batch, Prospect, price
+from engine.control.candidates import TOO_LONG, Batch, Prospect, price
 from engine.control.costs import Costs
 from engine.control.decisions import Candidate
 
@@ -139,7 +139,7 @@ def _refusal(
     if not costs.fits(wait_ms, deadline_ms):
         return "the drafts would miss the deadline"
     fits = costs.fits(round_ms + wait_ms, batch.load.time_ms)
-    return None if fits else "longer than the gap allows"
+    return None if fits else TOO_LONG
 
 
 class ModeHysteresis:

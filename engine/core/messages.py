@@ -147,6 +147,10 @@ class Pages(msgspec.Struct, frozen=True):
     free: int
     cached: int
 
+    @property
+    def used(self) -> int:
+        return self.total - self.free - self.cached
+
 
 class RemoteTally(msgspec.Struct):
     """A core's dealings with its drafter, since it started."""
@@ -224,7 +228,7 @@ LENGTH = struct.Struct("<I")
 _encode = msgspec.msgpack.Encoder().encode
 
 
-def frame(message: _Message) -> bytes:
+def frame(message: msgspec.Struct) -> bytes:
     body = _encode(message)
     return LENGTH.pack(len(body)) + body
 

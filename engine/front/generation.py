@@ -148,15 +148,15 @@ class Generator:
         self._flying.remove(generation)
         if not self._flying:
             self.idle.set()
+        ttft_ms, tpot_ms = generation.ttft_ms, generation.tpot_ms
         if generation.error is None:
-            self.metrics.answered(generation.answer, generation.ttft_ms, generation.elapsed_ms)
+            self.metrics.answered(generation.answer, ttft_ms, tpot_ms, generation.elapsed_ms)
         else:
             self.metrics.failed(generation.error.code)
             generation.error.counted = True
         if self.deployment:
             error = generation.error.code if generation.error else None
-            outcome = Outcome(generation.ttft_ms, generation.tpot_ms, error)
-            self.deployment.finished(generation.route, outcome)
+            self.deployment.finished(generation.route, Outcome(ttft_ms, tpot_ms, error))
 
     def fail_all(self, error: RequestError) -> None:
         self.refusal = self.refusal or error

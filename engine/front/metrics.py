@@ -48,7 +48,9 @@ class Metrics:
         if gap is not None:
             self._gap.observe(gap)
 
-    def answered(self, answer: Answer, ttft_ms: float | None, total_ms: float) -> None:
+    def answered(
+        self, answer: Answer, ttft_ms: float | None, tpot_ms: float | None, total_ms: float
+    ) -> None:
         self._answers.labels(answer.finish_reason).inc()
         self._prompt.inc(answer.prompt_tokens)
         self._cached.inc(answer.cached_tokens)
@@ -57,8 +59,8 @@ class Metrics:
         if answer.finish_reason != "cancelled":
             self._output.inc(len(answer.tokens))
             self._whole.observe(total_ms / 1000)
-            if ttft_ms is not None and answer.rounds > 1:
-                self._each.observe((total_ms - ttft_ms) / 1000 / (len(answer.tokens) - 1))
+            if tpot_ms is not None:
+                self._each.observe(tpot_ms / 1000)
 
     def failed(self, code: str) -> None:
         self._errors.labels(code).inc()
@@ -109,13 +111,13 @@ def _gauge(name: str, text: str, values: float | Mapping[Any, float], label: str
 
 def _of_core(stats: Stats) -> Iterator[Metric]:
     pages = stats.pages
-    used = {"used": pages.total - pages.free - pages.cached}
+    uses = {"used": pages.used, "free": pages.free, "cached": pages.cached}
     reached, accepted = (
         dict(enumerate(counts, 1)) for counts in (stats.reached_by_depth, stats.accepted_by_depth)
     )
     yield _gauge("num_requests_running", "Holding a slot", stats.running)
     yield _gauge("num_requests_waiting", "In the queue", stats.waiting)
-    yield _gauge("kv_pages", "By use", used | {"free": pages.free, "cached": pages.cached}, "state")
+    yield _gauge("kv_pages", "By use", uses, "state")
     yield _gauge("cache_states", "Running requests, by their KV", stats.cache_states, "state")
     yield _gauge("speculation_enabled", "The operator's switch", stats.speculation)
     yield _gauge("saturated", "Whether the saturation gate is shut", stats.saturated)

@@ -47,7 +47,7 @@ class _Order:
 class Supervisor:
     def __init__(self, start: Start, hang_seconds: float = HANG_SECONDS) -> None:
         self._start, self._hang_seconds = start, hang_seconds
-        self._link, self._up = CoreLink(self._hear), False
+        self._link, self.up = CoreLink(self._hear), False
         self._keys = itertools.count()
         self._sent: dict[int, _Order] = {}
         self._held: dict[int, _Order] = {}  # while no core is up, or a suspect runs alone
@@ -63,16 +63,12 @@ class Supervisor:
         # Its result says why no core can be kept running.
         self.lost: asyncio.Future[str] = asyncio.get_running_loop().create_future()
 
-    @property
-    def up(self) -> bool:
-        return self._up
-
     async def launch(self) -> None:
         await self._link.start(self._start)
 
     async def supervise(self) -> Ready:
         """Returns once the first core is ready, and watches over it from then on."""
-        ready, self._up = await self._link.ready, True
+        ready, self.up = await self._link.ready, True
         self.move_to(self.level)
         self._watch = asyncio.create_task(self._keep_running())
         return ready
@@ -81,7 +77,7 @@ class Supervisor:
         if self._watch:
             self._watch.cancel()
         self._link.stop()
-        self._up = False
+        self.up = False
 
     def abandon(self, reason: str) -> None:
         """Fails all that it holds, once it is lost or stopped, and every question from now on."""
@@ -99,7 +95,7 @@ class Supervisor:
     def submit(self, submit: Submit, listener: Listener) -> int:
         key = next(self._keys)
         order = _Order(replace(submit, key=key), listener, [*submit.output], submit.rounds)
-        if self._up and self._trial is None:
+        if self.up and self._trial is None:
             self._send(order)
         elif len(self._held) < self._start.limits.max_queue + 1:
             self._held[key] = order
@@ -119,12 +115,12 @@ class Supervisor:
 
     def move_to(self, level: Level) -> None:
         self.level = level
-        if self._up:
+        if self.up:
             self._link.send(messages.SetLevel(level))
 
     def ask(self, question: AskStats | AskDecisions) -> "asyncio.Future[Any]":
         self._asking.append((question, asker := asyncio.get_running_loop().create_future()))
-        if self._up:
+        if self.up:
             self._link.send(question)
         elif self._abandoned:
             self.abandon(self._abandoned)
@@ -159,7 +155,7 @@ class Supervisor:
 
     def _release(self) -> None:
         """The next suspect, alone; or if none is left, all that were held."""
-        if self._up:
+        if self.up:
             suspects = (key for key, order in self._held.items() if order.crashes >= _SUSPECT)
             self._trial = next(suspects, None)
             for key in list(self._held) if self._trial is None else [self._trial]:
@@ -203,7 +199,7 @@ class Supervisor:
 
     def _recall(self, fate: str) -> None:
         """Takes back all that the core had. A suspect that was alone with it is the culprit."""
-        self._up, self._fruitless = False, self._fruitless + 1
+        self.up, self._fruitless = False, self._fruitless + 1
         orders, culprit, self._sent, self._trial = self._sent, self._trial, {}, None
         for order in orders.values():
             order.crashes += 1
@@ -218,7 +214,7 @@ class Supervisor:
         await link.start(replace(self._start, spoken_for=0))
         self._link = link
         await link.ready
-        self._up, self.restarts = True, self.restarts + 1
+        self.up, self.restarts = True, self.restarts + 1
         self.move_to(self.level)
         for question, _ in self._asking:
             link.send(question)

@@ -59,15 +59,19 @@ def point(
         plain_share=by_k.get(0, 0) / rounds if rounds else None,
         running=after.running,
         waiting=after.waiting,
-        pages_used=1 - (pages.free + pages.cached) / pages.total,
+        pages_used=pages.used / pages.total,
         pages_cached=pages.cached / pages.total,
-        resident_bytes=resident_bytes(after.core_pid),
+        resident_bytes=_resident_if_alive(after.core_pid),
     )
 
 
-def resident_bytes(pid: int) -> int | None:
+def resident_bytes(pid: int) -> int:
+    return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def _resident_if_alive(pid: int) -> int | None:
     try:
-        return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
+        return resident_bytes(pid)
     except OSError:
         return None
 

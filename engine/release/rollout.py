@@ -43,11 +43,11 @@ class Rollout:
         return taken
 
     def shadowed(self, failure: Cause | None) -> None:
-        if self.stage == "shadow":
-            self.done += 1
         self.failure = self.failure or failure
-        if self.stage == "shadow" and self.done >= self.bound:
-            self.verdict = "passed"
+        if self.stage == "shadow":  # a copy may end in a later stage, and count only if it failed
+            self.done += 1
+            if self.done >= self.bound:
+                self.verdict = "passed"
 
     def finished(self, new: bool, outcome: Outcome) -> None:
         if new and outcome.error in _SERVER_FAULTS:

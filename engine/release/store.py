@@ -2,7 +2,6 @@
 
 import contextlib
 import fcntl
-import hashlib
 import os
 import shutil
 from collections.abc import Iterator, Sequence
@@ -22,6 +21,7 @@ from graphs.storage import (
     FileEntry,
     check_files,
     digest,
+    hash_file,
     list_files,
     read_record,
     staged_folder,
@@ -80,7 +80,7 @@ def open_release(path: Path) -> Release:
     if not (path / RELEASE).is_file():
         raise UserError(f"{path / RELEASE} is missing; {_REMEDY}")
     manifest = read_record(path / RELEASE, ReleaseManifest, FORMAT_VERSION, _REMEDY)
-    found = _hash(path / RELEASE)
+    found = hash_file(path / RELEASE)
     if not (path / _ID).is_file() or (path / _ID).read_bytes() != f"{found}\n".encode():
         raise UserError(f"{path / RELEASE} does not match {_ID}; {_REMEDY}")
     for name, entry in manifest.files.items():
@@ -182,7 +182,7 @@ def create(bundle: Bundle, reports: Sequence[Path], parent: Release | None, stor
                 list_files(stage),
             )
             write_record(stage / RELEASE, manifest)
-            (stage / _ID).write_text(_hash(stage / RELEASE) + "\n")
+            (stage / _ID).write_text(hash_file(stage / RELEASE) + "\n")
         return _name(unnamed)
 
 
@@ -199,7 +199,7 @@ def _taking_turns(store: Path) -> Iterator[Path]:
 
 
 def _name(unnamed: Path) -> Release:
-    final = unnamed.with_name(_hash(unnamed / RELEASE)[:SHORT])
+    final = unnamed.with_name(hash_file(unnamed / RELEASE)[:SHORT])
     if not final.exists():
         return open_release(unnamed.rename(final))
     shutil.rmtree(unnamed)  # the same release again
@@ -242,13 +242,9 @@ def _share(source: str, copy: str) -> None:
 
 
 def _copy_evidence(path: Path, evidence: Evidence, stage: Path) -> Finding:
-    name = f"evidence/{evidence.kind}-{_hash(path)[:SHORT]}.json"
+    name = f"evidence/{evidence.kind}-{hash_file(path)[:SHORT]}.json"
     (stage / "evidence").mkdir(exist_ok=True)
     if not (stage / name).exists():
         shutil.copyfile(path, stage / name)
         (stage / name).chmod(0o444)
     return Finding(evidence.kind, name, evidence.summary)
-
-
-def _hash(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()

@@ -118,7 +118,7 @@ class Drafter:
     def _draft(self, jobs: list[_Job]) -> None:
         spec, began = self._spec, self._clock()
         k = spec.ks[bisect.bisect_left(spec.ks, max(job.unread for job in jobs))]
-        bucket = Bucket(spec.batches[bisect.bisect_left(spec.batches, len(jobs))], k, False)
+        bucket = Bucket(spec.bucket_for(len(jobs), 0).batch, k, False)
         plan = empty_plan(bucket.batch)
         for lane, job in enumerate(jobs):
             self._plan(job, lane, bucket, plan)

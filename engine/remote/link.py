@@ -10,7 +10,7 @@ from typing import Literal
 
 import msgspec
 
-from engine.core.messages import RemoteDraft
+from engine.core.messages import RemoteDraft, frame
 from engine.remote import wire
 
 Fault = Literal["unreachable", "unauthorized", "incompatible", "overloaded", "malformed"]
@@ -65,7 +65,7 @@ class Channel:
 class Link:
     def __init__(self, settings: RemoteDraft, manifest_hash: str) -> None:
         self._address = wire.split_address(settings.address, "--remote-draft")
-        self._hello = wire.pack(wire.Hello(manifest_hash, settings.key))
+        self._hello = frame(wire.Hello(manifest_hash, settings.key))
         self._stopping = threading.Event()
         self._stopping.set()
         # The thread writes these.

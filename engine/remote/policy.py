@@ -1,6 +1,5 @@
 """A policy that sets a remote drafter beside a local policy, and falls back on that."""
 
-import bisect
 import sys
 from collections.abc import Sequence
 
@@ -165,7 +164,7 @@ class Remote(Policy):
         news = (tally.reused - reused, tally.invalidated - invalidated)
         self._invalidations.observe(hysteresis.choice[1], *news)
 
-        size = spec.batches[bisect.bisect_left(spec.batches, len(ready))]
+        size = spec.bucket_for(len(ready), 0).batch
         batch = Batch(size, len(ready), sum([request.length for request in ready]), 0.0, load)
         if self._ks is None:
             local = self._local.promises() or [price(self._costs, batch, "none", 0, [])[0]]

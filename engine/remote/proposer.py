@@ -4,7 +4,7 @@ import queue
 import time
 
 from engine.control.coordination import Latency
-from engine.core.messages import RemoteDraft, RemoteTally
+from engine.core.messages import RemoteDraft, RemoteTally, frame
 from engine.core.requests import Request
 from engine.remote import wire
 from engine.remote.link import Channel, Link
@@ -107,7 +107,7 @@ class Proposer:
         for key in [k for k, one in self._tracks.items() if everything or one.request.finished]:
             del self._tracks[key]
             if self._channel:
-                self._channel.unsent += wire.pack(wire.Release(key))
+                self._channel.unsent += frame(wire.Release(key))
         self._flush()
 
     def stop(self) -> None:
@@ -146,7 +146,7 @@ class Proposer:
         ask = track.ask(
             self._iteration, self._manifest_hash, assumed, min(depth, room), deadline, now
         )
-        self._channel.unsent += wire.pack(ask)
+        self._channel.unsent += frame(ask)
         self._unanswered_since = self._unanswered_since or now
         if depth:
             track.drafted_in = self._round

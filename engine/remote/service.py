@@ -9,6 +9,7 @@ from typing import NoReturn
 
 import msgspec
 
+from engine.core.messages import frame
 from engine.front.access import Keys
 from engine.remote import wire
 from engine.remote.drafter import Drafter
@@ -91,7 +92,7 @@ class Service:
             self._close(target, wire.Welcome("incompatible"))
         else:
             target.welcome = True
-            target.unsent += wire.pack(wire.Welcome())
+            target.unsent += frame(wire.Welcome())
 
     def _obey(self, target: _Target, order: wire.DraftRequest | wire.Release) -> None:
         match order:
@@ -106,7 +107,7 @@ class Service:
         results, self._drafter.results = self._drafter.results, []
         for number, result in results:
             if number in self._targets:
-                self._targets[number].unsent += wire.pack(result)
+                self._targets[number].unsent += frame(result)
         overdue = time.monotonic() - GREETING_SECONDS
         for target in list(self._targets.values()):
             try:
@@ -121,7 +122,7 @@ class Service:
     def _close(self, target: _Target, farewell: wire.Welcome | None = None) -> None:
         if farewell:
             with contextlib.suppress(OSError):
-                target.connection.send(wire.pack(farewell))
+                target.connection.send(frame(farewell))
         self._selector.unregister(target.connection)
         target.connection.close()
         del self._targets[target.number]

@@ -97,14 +97,6 @@ class Release(_Envelope, frozen=True):
     request_id: _Serial
 
 
-_encode = msgspec.msgpack.Encoder().encode
-
-
-def pack(message: _Envelope) -> bytes:
-    body = _encode(message)
-    return LENGTH.pack(len(body)) + body
-
-
 def take(buffer: bytearray, decode: Callable[[bytes], Message], most_bytes: int) -> Message | None:
     """Takes the first message off `buffer`, if all of it has come."""
     if len(buffer) < LENGTH.size:

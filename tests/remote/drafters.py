@@ -8,6 +8,7 @@ import time
 import msgspec
 from msgspec.structs import replace
 
+from engine.core.messages import frame
 from engine.front.access import API_KEY
 from engine.remote import wire
 from tests.driving import ENGINE
@@ -48,7 +49,7 @@ def to_drafts(meddle):
 
 
 def rewriting(**fields):
-    return to_drafts(lambda reply: [(0, wire.pack(replace(result_in(reply), **fields)))])
+    return to_drafts(lambda reply: [(0, frame(replace(result_in(reply), **fields)))])
 
 
 def unreliable(draw, late_seconds):

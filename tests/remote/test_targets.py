@@ -12,7 +12,7 @@ import pytest
 from msgspec.structs import replace
 
 from engine.core.loop import Core
-from engine.core.messages import Level, Limits, RemoteDraft, Submit
+from engine.core.messages import Level, Limits, RemoteDraft, Submit, frame
 from engine.remote import proposer, wire
 from engine.remote.policy import Remote
 from graphs.prepared import prepare
@@ -290,7 +290,7 @@ def test_the_drafter_hangs_up_on_bad_input_and_serves_the_rest(bundle, port, mak
         [hello, b"\xff\xff\xff\x7f"],
     ):
         with socket.create_connection(("127.0.0.1", port), 60) as connection:
-            connection.sendall(b"".join(m if type(m) is bytes else wire.pack(m) for m in sent))
+            connection.sendall(b"".join(m if type(m) is bytes else frame(m) for m in sent))
             with connection.makefile("rb") as replies:
                 assert b"DraftResult" not in replies.read()
     make_target().recover()

@@ -78,11 +78,10 @@ def _seat(seat: Seat) -> str:
 def _work(stats: Stats) -> list[tuple[str, str]]:
     pages = stats.pages
     rounds = ", ".join(f"K={k}: {count:,}" for k, count in sorted(stats.rounds_by_k.items()))
-    used = pages.total - pages.free - pages.cached
     rows = [
         ("requests", f"{stats.running} running, {stats.waiting} waiting"),
         ("rounds", rounds or "none yet"),
-        ("KV pages", f"{used:,} used and {pages.cached:,} cached, of {pages.total:,}"),
+        ("KV pages", f"{pages.used:,} used and {pages.cached:,} cached, of {pages.total:,}"),
     ]
     if stats.timed_ms:
         rows.append(("speed over K=0", f"{stats.plain_ms / stats.timed_ms:.2f} times, estimated"))

@@ -15,8 +15,9 @@ from typing import Any
 import aiohttp
 import click
 
+from engine.release.history import resident_bytes
 from graphs.storage import require_writable, write_record
-from tools.load.servers import DOORS, Served, resident_bytes, serving
+from tools.load.servers import DOORS, Served, serving
 
 FORMAT_VERSION = 1
 _TOKENS = 6
