@@ -15,6 +15,7 @@ from graphs.program.buffers import pages_for
 from plugins.records import MAX_K, PAGE, SPLIT
 
 Numerics = Literal["exact", "fast"]  # "fast" may give up equal bits for speed
+KvFormat = Literal["fp16", "fp8"]
 _MOST_TREES = 4  # in one launch
 DRAFTERS: list[type[Drafter]] = [
     kind for kind in subclasses("graphs.drafters", Drafter) if kind.propose is not Drafter.propose
@@ -34,6 +35,7 @@ class Spec(msgspec.Struct, frozen=True):
     max_context: int
     numerics: Numerics = "exact"
     trees: tuple[int, ...] = ()  # those of `ks` at which the drafter may propose a tree
+    kv: KvFormat = "fp16"
 
     def __post_init__(self) -> None:
         assert not isinstance(self.target, Drafter), (
@@ -66,7 +68,8 @@ class Spec(msgspec.Struct, frozen=True):
 
     @property
     def caches(self) -> list[CacheGroup]:
-        return [cache for role, model in self.models.items() for cache in model.caches(role)]
+        groups = (cache for role, model in self.models.items() for cache in model.caches(role))
+        return [cache._replace(format=self.kv) for cache in groups]
 
     @property
     def states(self) -> list[StateGroup]:

@@ -15,7 +15,7 @@ from graphs.memory import all_weights, declare
 from graphs.models.quantize import Format, dequantize
 from graphs.program.ops import Op, op_name, operands
 
-FORMATS: tuple[Format, ...] = ("bf16", "fp16", "fp32", "int8", "int4")
+FORMATS: tuple[Format, ...] = ("bf16", "fp16", "fp32", "int8", "int4", "fp8")
 DRAFT_FORMAT: Format | None = None
 CHUNK_SIZES = (16, 64)
 TOLERANCE: float | None = None
@@ -83,6 +83,8 @@ class ReferenceDevice(HostBuffers):
     def _tensor(self, name: str) -> torch.Tensor | np.ndarray:
         if name in self.arrays:
             array = self.arrays[name]
+            if array.dtype.name == "float8_e4m3fn":  # which torch does not take from NumPy
+                return torch.from_numpy(array.view(np.uint8)).view(torch.float8_e4m3fn)
             return array if array.dtype.names else torch.from_numpy(array)
         if self._kept is not None and name in self._kept:
             return self._kept[name]

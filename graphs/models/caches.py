@@ -5,7 +5,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from graphs.models.architecture import DeltaNet
-from graphs.program.buffers import FLOAT, KV_TYPE, Buffer
+from graphs.models.quantize import float_type
+from graphs.program.buffers import FLOAT, Buffer
 from graphs.program.ops import Advance, Commit
 from plugins.records import PAGE
 
@@ -22,6 +23,7 @@ class CacheGroup(NamedTuple):
     kv_heads: int
     head_dim: int
     window: int | None = None  # the widest, if its pages are freed behind it
+    format: str = "fp16"  # the branch's too, so that a key is the same wherever it is read
 
     @property
     def page_bytes(self) -> int:
@@ -29,10 +31,11 @@ class CacheGroup(NamedTuple):
 
     def buffers(self, entries: int, pages: int) -> dict[str, Buffer]:
         layers, heads, size = len(self.layers), self.kv_heads, self.head_dim
+        type = float_type(self.format)
         return {
-            self.branch: Buffer((layers, entries, 2, heads, size), KV_TYPE),  # written by rope
+            self.branch: Buffer((layers, entries, 2, heads, size), type),  # written by rope
             # Written by commit. The order inside a page is the back end's own.
-            self.pool: Buffer((pages, layers, 2, heads, PAGE, size), KV_TYPE),
+            self.pool: Buffer((pages, layers, 2, heads, PAGE, size), type),
         }
 
     def commit(self, moves: str, entries: int) -> Commit:

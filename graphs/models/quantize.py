@@ -5,11 +5,13 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-Format = Literal["bf16", "fp16", "fp32", "int8", "int4"]
+Format = Literal["bf16", "fp16", "fp32", "int8", "int4", "fp8"]
 
-_FLOATS = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
-GROUPS = {"int8": 64, "int4": 32}  # inputs that share a scale
-_BITS = {"bf16": 16, "fp16": 16, "fp32": 32, "int8": 8, "int4": 4}
+_FLOATS = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp8": "float8_e4m3fn"}
+GROUPS = {"int8": 64, "int4": 32, "fp8": 64}  # inputs that share a scale
+_BITS = {"bf16": 16, "fp16": 16, "fp32": 32, "int8": 8, "int4": 4, "fp8": 8}
+FP8_LARGEST = 448
+FP8_UNIT = 256  # a level is the value over this, which keeps its scale a normal fp16
 _BLOCK = 1 << 19  # weights quantised at once: the temporaries then stay in cache
 
 
@@ -30,7 +32,7 @@ class Levels(NamedTuple):
 
 
 def float_type(format: str) -> np.dtype:
-    if format == "bf16":
+    if format in ("bf16", "fp8"):
         # It gives NumPy the type. That takes over a second, and a server on a CPU never needs it.
         importlib.import_module("ml_dtypes")
     return np.dtype(_FLOATS[format])
@@ -53,7 +55,7 @@ def quantize(matrix: np.ndarray, format: Format) -> Stored:
     if format not in GROUPS:
         return Stored(np.ascontiguousarray(matrix, float_type(format)))
     step = max(1, _BLOCK // matrix.shape[1])
-    convert = _to_int8 if format == "int8" else _to_int4
+    convert = {"int8": _to_int8, "int4": _to_int4, "fp8": _to_fp8}[format]
     blocks = [
         convert(_grouped(matrix[start : start + step], GROUPS[format]))
         for start in range(0, len(matrix), step)
@@ -93,6 +95,8 @@ def dequantize(stored: Stored, format: Format, inputs: int) -> np.ndarray:
         return values.astype(np.float32)
     if format == "int4":
         values = np.stack([values & 15, values >> 4], axis=-1).astype(np.int8) - 8
+    elif format == "fp8":
+        values = values.view(float_type(format)).astype(np.float32) / FP8_UNIT
     grouped = values.reshape(*stored.scales.shape, -1) * stored.scales.astype(np.float32)[..., None]
     return np.ascontiguousarray(grouped.reshape(len(values), -1)[:, :inputs])
 
@@ -119,6 +123,13 @@ def _to_int4(groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     low, high = groups.min(axis=-1), groups.max(axis=-1)
     scales = (np.where(-low > high, low, high) / -8).astype(np.float16)
     return _nibbles(_levels(groups, scales, -8, 7)), scales
+
+
+def _to_fp8(groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    scales = (np.abs(groups).max(axis=-1) * (FP8_UNIT / FP8_LARGEST)).astype(np.float16)
+    divisors = np.where(scales == 0, np.float32(1), scales.astype(np.float32)) / FP8_UNIT
+    values = np.clip(groups / divisors[..., None], -FP8_LARGEST, FP8_LARGEST)
+    return values.astype(float_type("fp8")).view(np.uint8), scales
 
 
 def _nibbles(levels: np.ndarray) -> np.ndarray:

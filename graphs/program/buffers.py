@@ -12,7 +12,7 @@ from graphs.program.buckets import Bucket
 from plugins import records
 from plugins.records import PAGE
 
-KV_TYPE, FLOAT, INT = np.dtype(np.float16), np.dtype(np.float32), np.dtype(np.int32)
+FLOAT, INT = np.dtype(np.float32), np.dtype(np.int32)
 
 # By slot, what a head keeps of its last row. No other activation outlives its launch.
 CARRY = "draft.carry"

@@ -1,9 +1,9 @@
 """Split-KV attention over a request's pages and then its branch.
 
-A program takes a tile: up to 16 queries (rows times grouped heads) of one lane and KV head.
-The softmax restarts at every split of absolute position, and splits are merged left to right. In a
-round the splits go to different programs and the last to finish merges; in a prefill one program
-does them all. Both are this one cubin and the same arithmetic, so the bits agree.
+A program takes one KV head of a share (see `shares.py`); its queries are the tile's rows times the
+grouped heads. The softmax restarts at every split of absolute position, and splits are merged left
+to right: as it goes, by a program that has them all, or else by the last sharer to finish. Both
+are this one cubin and the same arithmetic, so the bits agree.
 """
 
 import triton
@@ -12,79 +12,18 @@ import triton.language as tl
 from plugins import records
 from plugins.cuda.arrival import arrives_last
 from plugins.cuda.overlap import leave, prefetch, release, wait
-from plugins.cuda.words import ROW
+from plugins.cuda.shares import SHARE, reach
 
 # Stands in for minus infinity as a running maximum, so that no difference is ever a NaN.
 FLOOR = tl.constexpr(-1e30)
+LOG2_E = tl.constexpr(1.4426950408889634)  # scores are kept in powers of two
 
 
 @triton.jit
-def _attend_split(
-    q: tl.tensor,
-    first: tl.tensor,  # that each query sees, or None; `position` is the last
-    position: tl.tensor,
-    start: tl.tensor,
-    last: tl.tensor,
-    cached: tl.tensor,
-    pages: tl.tensor,
-    in_page: tl.tensor,  # this layer's and head's keys in page 0
-    in_branch: tl.tensor,  # where this head's key would be, if the branch began at position 0
-    back: tl.tensor,  # how much further on the entry of `last` lies, if that is a leaf
-    PAGE_STRIDE: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    DIM: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    dim = tl.arange(0, q.shape[1])[None, :]
-    top = tl.full((q.shape[0],), FLOOR, tl.float32)
-    total, sums = tl.zeros((q.shape[0],), tl.float32), tl.zeros(q.shape, tl.float32)
-    end = tl.minimum(start + records.SPLIT, last + 1)
-    if first is not None:
-        start = tl.maximum(start, tl.min(first, 0) // BLOCK * BLOCK)
-    for block in range(start, end, BLOCK):
-        at = block + tl.arange(0, BLOCK)
-        paged = at < cached
-        page = tl.load(pages + at // records.PAGE, paged, 0).to(tl.int64)  # pools pass 2^31
-        keys = tl.where(
-            paged,
-            in_page + page * PAGE_STRIDE + at % records.PAGE * DIM,
-            in_branch + tl.where(at == last, at + back, at).to(tl.int64) * (2 * KV_HEADS * DIM),
-        )
-        keys = tl.multiple_of(keys, 16)  # true of both sides, but Triton loses it in the choice
-        values = keys + tl.where(paged, records.PAGE, 1) * (KV_HEADS * DIM)
-        owned = (at <= last)[:, None] & (dim < DIM)  # all else may be garbage, and loads as zero
-        k = tl.load(keys[:, None] + dim, owned, 0.0)
-        v = tl.load(values[:, None] + dim, owned, 0.0)
-
-        seen = at[None, :] <= position[:, None]
-        if first is not None:
-            seen &= at[None, :] >= first[:, None]
-        scores = tl.dot(q, tl.trans(k)) * (1.4426950408889634 / DIM**0.5)  # in powers of two
-        new_top = tl.maximum(top, tl.max(tl.where(seen, scores, FLOOR), 1))
-        weights = tl.where(seen, tl.exp2(scores - new_top[:, None]), 0.0)
-        fade = tl.exp2(top - new_top)
-        top, total = new_top, total * fade + tl.sum(weights, 1)
-        sums = tl.dot(weights.to(tl.float16), v, sums * fade[:, None])
-    return top, total, sums
-
-
-@triton.jit
-def _prefetch_split(
-    pages: tl.tensor,
-    cached: tl.tensor,
-    in_page: tl.tensor,
-    PAGE_STRIDE: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    HEAD_STRIDE: tl.constexpr,
-) -> None:
-    """The keys and values in the pages of this program's first split."""
-    PAGES: tl.constexpr = records.SPLIT // records.PAGE
-    thread = tl.arange(0, 256)  # one request each; a smaller tensor would be asked for many times
-    number = tl.program_id(2) * PAGES + thread // 16
-    wanted = (thread % 8 == 0) & (number * records.PAGE < cached)
-    page = tl.load(pages + number, wanted, 0).to(tl.int64)
-    starts = in_page + page * PAGE_STRIDE + thread // 8 % 2 * (KV_HEADS * HEAD_STRIDE)
-    prefetch(starts, tl.where(wanted, 2 * HEAD_STRIDE, 0))
+def _nothing(QUERIES: tl.constexpr, DIM: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A softmax so far: its greatest scores, its totals, and its weighted sums of values."""
+    top, total = tl.full((QUERIES,), FLOOR, tl.float32), tl.zeros((QUERIES,), tl.float32)
+    return top, total, tl.zeros((QUERIES, DIM), tl.float32)
 
 
 @triton.jit
@@ -103,55 +42,152 @@ def _merge(
 
 
 @triton.jit
-def _find_tile(
-    rows: tl.tensor,
-    count: tl.tensor,
-    tiles: tl.tensor,
-    WINDOW: tl.constexpr,
-    HEIGHT: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """Its last row and number of rows, and that row's slot, position, `cached`, entry and parent.
+def _real(step: tl.tensor, gap: tl.tensor, FIRST_SPLIT: tl.constexpr) -> tl.tensor:
+    return step + (tl.where(step < records.SPLIT, 0, gap) if FIRST_SPLIT else gap)
 
-    Every `tiles` programs share a window of rows, which they cut at each lane's start, at each leaf
-    and after HEIGHT rows of a lane. A warp holds a window, so one round of loads finds the tile and
-    its fields, with no table to look up first. All is -1, and there are no rows, if it has no tile.
-    """
-    index = tl.arange(0, WINDOW)
-    row = tl.program_id(0) // tiles * WINDOW + index
-    record, inside = rows + row * ROW.words, row < count
-    slot = tl.load(record + ROW.slot, inside, -1, cache_modifier=".cg")
-    before = tl.load(record - ROW.words + ROW.slot, inside & (index > 0), -1, cache_modifier=".cg")
-    position = tl.load(record + ROW.position, inside, 0, cache_modifier=".cg")
-    cached = tl.load(record + ROW.cached, inside, 0, cache_modifier=".cg")
-    entry = tl.load(record + ROW.entry, inside, 0, cache_modifier=".cg")
-    parent = tl.load(record + ROW.parent, inside, 0, cache_modifier=".cg")
-    opens = (slot != before) | (tl.minimum(position - cached, index) % HEIGHT == 0)
-    opens = (slot >= 0) & (opens | (parent < entry - 1))
-    own = (slot >= 0) & (tl.cumsum(opens.to(tl.int32), 0) == tl.program_id(0) % tiles + 1)
-    return (
-        tl.max(tl.where(own, row, -1), 0),
-        tl.sum(own.to(tl.int32), 0),
-        tl.max(tl.where(own, slot, -1), 0),
-        tl.max(tl.where(own, position, -1), 0),
-        tl.max(tl.where(own, cached, -1), 0),
-        tl.max(tl.where(own, entry, -1), 0),
-        tl.max(tl.where(own, parent, -1), 0),
-    )
+
+@triton.jit
+def _pages(pages: tl.tensor, block: tl.tensor, cached: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """Of each position in a block. Asked like this, a thread sees which of them are the same."""
+    first = tl.arange(0, BLOCK) // records.PAGE
+    return tl.load(pages + block // records.PAGE + first, first * records.PAGE < cached - block, 0)
+
+
+@triton.jit
+def _attend(
+    q: tl.tensor,
+    first: tl.tensor,  # that each query sees, or None; `position` is the last
+    position: tl.tensor,
+    start: tl.tensor,  # this and `end` do not count the `gap`
+    end: tl.tensor,
+    gap: tl.tensor,  # positions that no query sees
+    last: tl.tensor,
+    common: tl.tensor,  # no query's `position` is less
+    cached: tl.tensor,
+    pages: tl.tensor,
+    in_page: tl.tensor,  # this layer's and head's keys in page 0
+    in_branch: tl.tensor,  # where this head's key would be, if the branch began at position 0
+    back: tl.tensor,  # how much further on the entry of `last` lies, if that is a leaf
+    PAGE_STRIDE: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK: tl.constexpr,
+    FIRST_SPLIT: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """One loop for all the splits, so that its pipeline never drains."""
+    SCALE: tl.constexpr = LOG2_E / DIM**0.5
+    ENTRY_STRIDE: tl.constexpr = 2 * KV_HEADS * DIM
+    lane, dim = tl.arange(0, BLOCK), tl.arange(0, q.shape[1])[None, :]
+    whole_top, whole_total, whole_sums = _nothing(q.shape[0], q.shape[1])
+    top, total, sums = _nothing(q.shape[0], q.shape[1])
+    page = _pages(pages, _real(start, gap, FIRST_SPLIT), cached, BLOCK)
+    for step in range(start, end, BLOCK):
+        block = _real(step, gap, FIRST_SPLIT)
+        paged = lane < cached - block
+        # Past the last position all may be garbage, so that one is read again, and weighs nothing.
+        entry = tl.where(lane < last - block, lane, last - block + back)
+        keys = tl.where(
+            paged,
+            in_page + lane % records.PAGE * DIM + page.to(tl.int64) * PAGE_STRIDE,  # past 2^31
+            in_branch + block.to(tl.int64) * ENTRY_STRIDE + entry.to(tl.int64) * ENTRY_STRIDE,
+        )
+        keys = tl.multiple_of(keys, 16)  # true of both sides, but Triton loses it in the choice
+        values = keys + tl.where(paged, records.PAGE * KV_HEADS * DIM, KV_HEADS * DIM)
+        k = tl.load(keys[:, None] + dim, dim < DIM, 0.0).to(tl.float16)
+        v = tl.load(values[:, None] + dim, dim < DIM, 0.0).to(tl.float16)
+        # A step ahead by hand, which leaves all of the pipeline's stages to the keys and values.
+        page = _pages(pages, _real(step + BLOCK, gap, FIRST_SPLIT), cached, BLOCK)
+
+        scores = tl.dot(q, tl.trans(k))
+        # Only here is the last step's product known to have ended.
+        if step % records.SPLIT == 0:
+            whole_top, whole_total, whole_sums = _merge(
+                whole_top, whole_total, whole_sums, top, total, sums
+            )
+            top, total, sums = _nothing(q.shape[0], q.shape[1])
+        if first is not None or block + BLOCK > common + 1:
+            column = (block + tl.arange(0, BLOCK))[None, :]
+            seen = column <= position[:, None]
+            if first is not None:
+                seen &= (column >= first[:, None]) | (FIRST_SPLIT and block < records.SPLIT)
+            scores = tl.where(seen, scores, -float("inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1) * SCALE)
+        weights = tl.exp2(tl.fma(scores, SCALE, -new_top[:, None]))
+        fade = tl.exp2(top - new_top)
+        top, total = new_top, total * fade + tl.sum(weights, 1)
+        sums = tl.dot(weights.to(tl.float16), v, sums * fade[:, None])
+    return _merge(whole_top, whole_total, whole_sums, top, total, sums)
+
+
+@triton.jit
+def _prefetch_split(
+    pages: tl.tensor,
+    split: tl.tensor,
+    cached: tl.tensor,
+    in_page: tl.tensor,
+    PAGE_STRIDE: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr,
+) -> None:
+    """The keys and values in the pages of one split."""
+    PAGES: tl.constexpr = records.SPLIT // records.PAGE
+    BYTES: tl.constexpr = HEAD_STRIDE * in_page.dtype.element_ty.primitive_bitwidth // 8
+    thread = tl.arange(0, 256)  # one request each; a smaller tensor would be asked for many times
+    number = split * PAGES + thread // 16
+    wanted = (thread % 8 == 0) & (number * records.PAGE < cached)
+    page = tl.load(pages + number, wanted, 0).to(tl.int64)
+    starts = in_page + page * PAGE_STRIDE + thread // 8 % 2 * (KV_HEADS * HEAD_STRIDE)
+    prefetch(starts, tl.where(wanted, BYTES, 0))
+
+
+@triton.jit
+def _queries(
+    own: tl.tensor,
+    end: tl.tensor,
+    height: tl.tensor,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    QUERIES: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Of some of this program's: how many rows before the last, which row and head, and if any."""
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    ACROSS: tl.constexpr = (GROUP + QUERIES - 1) // QUERIES
+    HELD: tl.constexpr = GROUP if GROUP < QUERIES else QUERIES  # heads of each row
+    behind, head = height - 1 - own // HELD, tl.program_id(0) % ACROSS * QUERIES + own % HELD
+    number = (end - behind) * HEADS + tl.program_id(0) // ACROSS * GROUP + head
+    return behind, number, (behind >= 0) & (head < GROUP)
+
+
+@triton.jit
+def _finish(
+    top: tl.tensor,
+    total: tl.tensor,
+    sums: tl.tensor,
+    number: tl.tensor,
+    live: tl.tensor,
+    sinks: tl.tensor,
+    out: tl.tensor,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+) -> None:
+    if sinks is not None:
+        total += tl.exp2(tl.load(sinks + number % HEADS, live, 0.0) * LOG2_E - top)
+    dim = tl.arange(0, sums.shape[1])[None, :]
+    result = (sums * (1 / total)[:, None]).to(out.dtype.element_ty)
+    tl.store(out + number[:, None] * DIM + dim, result, live[:, None] & (dim < DIM))
 
 
 @triton.jit
 def attention(
-    rows: tl.tensor,
+    shares: tl.tensor,
     query: tl.tensor,
     pool: tl.tensor,
     branch: tl.tensor,
     page_table: tl.tensor,
     sinks: tl.tensor,
     out: tl.tensor,
-    partials: tl.tensor,  # [tiles, SPLITS]: the sums of QUERIES queries, their tops, their totals
+    partials: tl.tensor,  # [rows, HEADS, SPLITS]: the sums, the top, the total and two unused
     arrivals: tl.tensor,
-    count: tl.tensor,
-    tiles: tl.tensor,  # the most that a window can have
     layer: tl.tensor,
     layer_entry: tl.tensor,  # the layer's first in the branch
     LAYERS: tl.constexpr,
@@ -163,38 +199,43 @@ def attention(
     FIRST_PAGE: tl.constexpr,  # in a row of the table
     SPLITS: tl.constexpr,
     QUERIES: tl.constexpr,
-    WINDOW: tl.constexpr,
     BLOCK: tl.constexpr,
-    WHOLE: tl.constexpr,  # whether a row sees its whole block
-    SEEN: tl.constexpr,  # a sliding window's positions, or None
+    WHOLE: tl.constexpr,
+    SEEN: tl.constexpr,
     ANCHORED: tl.constexpr,
-    FIRST_SPLIT: tl.constexpr,  # whether the first split is seen all the same
+    FIRST_SPLIT: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Grid: tiles, KV heads times the tiles that one row needs, programs that share the splits."""
+    """Grid: KV heads times the programs that one row needs, shares."""
     # Little is read here, so the product that comes next may fetch its weights from the start.
     release(OVERLAP)
-    GROUP: tl.constexpr = HEADS // KV_HEADS
-    ACROSS: tl.constexpr = (GROUP + QUERIES - 1) // QUERIES
-    HELD: tl.constexpr = GROUP if GROUP < QUERIES else QUERIES  # heads of each row
-    found = _find_tile(rows, count, tiles, WINDOW, QUERIES // HELD)
-    end, height, slot, last, cached, entry, parent = found
-    own_last, back = last, tl.where(parent < 0, 0, tl.maximum(entry - 1 - parent, 0))
-    if WHOLE:
-        last, entry = last + parent - entry, parent
-    used = (last + records.SPLIT) // records.SPLIT
-    if tl.program_id(2) >= used:
+    # From the last, as a prompt's later rows take longest.
+    index = tl.load(shares, cache_modifier=".cg") - tl.program_id(1)
+    if index < 1:
         leave(OVERLAP)
         return
+    share = shares + index * SHARE.words
+    slot = tl.load(share + SHARE.slot, cache_modifier=".cg")
+    own_last = tl.load(share + SHARE.position, cache_modifier=".cg")
+    cached = tl.load(share + SHARE.cached, cache_modifier=".cg")
+    entry = tl.load(share + SHARE.entry, cache_modifier=".cg")
+    parent = tl.load(share + SHARE.parent, cache_modifier=".cg")
+    end = tl.load(share + SHARE.row, cache_modifier=".cg")
+    height = tl.load(share + SHARE.height, cache_modifier=".cg")
+    split = tl.load(share + SHARE.split, cache_modifier=".cg")
+    size = tl.load(share + SHARE.size, cache_modifier=".cg")
+    earliest, last, skipped, splits = reach(
+        own_last, cached, entry, parent, height, WHOLE, SEEN, ANCHORED, FIRST_SPLIT
+    )
+    back = tl.where(parent < 0, 0, tl.maximum(entry - 1 - parent, 0))
+    entry += last - own_last
 
-    own, kv_head = tl.arange(0, QUERIES), tl.program_id(1) // ACROSS
-    behind, head = height - 1 - own // HELD, tl.program_id(1) % ACROSS * QUERIES + own % HELD
-    live = (behind >= 0) & (head < GROUP)
-    row, position = end - behind, tl.where(live, last if WHOLE else last - behind, -1)
+    behind, number, live = _queries(tl.arange(0, QUERIES), end, height, HEADS, KV_HEADS, QUERIES)
+    position = last + 0 * behind if WHOLE else last - behind
     first = None
     if SEEN is not None:
-        newest = cached if ANCHORED else own_last - behind
-        first = tl.where(live, tl.maximum(newest + 1 - SEEN, 0), last)
+        first = (cached + 0 * behind if ANCHORED else own_last - behind) + 1 - SEEN
+    kv_head = tl.program_id(0) // ((HEADS // KV_HEADS + QUERIES - 1) // QUERIES)
     pages = page_table + slot * TABLE_WIDTH + FIRST_PAGE
     HEAD_STRIDE: tl.constexpr = records.PAGE * DIM
     in_page = pool + (layer * 2 * KV_HEADS + kv_head) * HEAD_STRIDE
@@ -203,29 +244,25 @@ def attention(
     )
     PAGE_STRIDE: tl.constexpr = LAYERS * 2 * KV_HEADS * HEAD_STRIDE
     if OVERLAP:
-        _prefetch_split(pages, cached, in_page, PAGE_STRIDE, KV_HEADS, HEAD_STRIDE)
+        _prefetch_split(pages, split + skipped, cached, in_page, PAGE_STRIDE, KV_HEADS, HEAD_STRIDE)
     wait(OVERLAP)
 
     dim = tl.arange(0, PADDED_DIM)[None, :]
-    at = (row * HEADS + kv_head * GROUP + head)[:, None] * DIM + dim
-    mask = live[:, None] & (dim < DIM)
-    q = tl.load(query + at, mask, 0.0)
-
-    PART: tl.constexpr = QUERIES * (PADDED_DIM + 2)
-    shared = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
-    parts = partials + shared.to(tl.int64) * (SPLITS * PART)
-    sums_at, top_at = own[:, None] * PADDED_DIM + dim, QUERIES * PADDED_DIM + own
-    sharers = tl.minimum(used, tl.num_programs(2))
-
-    top = tl.full((QUERIES,), FLOOR, tl.float32)
-    total, sums = tl.zeros((QUERIES,), tl.float32), tl.zeros((QUERIES, PADDED_DIM), tl.float32)
-    for split in range(tl.program_id(2), used, tl.num_programs(2)):
-        part_top, part_total, part_sums = _attend_split(
+    q = tl.load(query + number[:, None] * DIM + dim, live[:, None] & (dim < DIM), 0.0)
+    PART: tl.constexpr = PADDED_DIM + 4
+    alone, gap = size >= splits, skipped * records.SPLIT
+    lowest = 0 if FIRST_SPLIT else (earliest - gap) // BLOCK * BLOCK
+    stride = tl.where(alone, splits, 1)
+    for run in range(split, tl.minimum(split + size, splits), stride):
+        top, total, sums = _attend(
             q,
-            tl.where(split == 0, 0, first) if FIRST_SPLIT else first,
+            first,
             position,
-            split * records.SPLIT,
+            tl.maximum(run * records.SPLIT, lowest),
+            tl.minimum((run + stride) * records.SPLIT, last + 1 - gap),
+            gap,
             last,
+            last if WHOLE else last + 1 - height,
             cached,
             pages,
             in_page,
@@ -235,30 +272,53 @@ def attention(
             KV_HEADS,
             DIM,
             BLOCK,
+            FIRST_SPLIT,
         )
-        if sharers == 1:
-            top, total, sums = _merge(top, total, sums, part_top, part_total, part_sums)
+        if alone:
+            _finish(top, total, sums, number, live, sinks, out, HEADS, DIM)
         else:
-            tl.store(parts + split * PART + sums_at, part_sums, live[:, None])
-            tl.store(parts + split * PART + top_at, part_top)
-            tl.store(parts + split * PART + top_at + QUERIES, part_total)
+            part = partials + (number * SPLITS + run) * PART
+            tl.store(part[:, None] + dim, sums, live[:, None])
+            tl.store(part + PADDED_DIM, top, live)
+            tl.store(part + PADDED_DIM + 1, total, live)
+    if alone:
+        return
+    counter = arrivals + end * tl.num_programs(0) + tl.program_id(0)
+    if arrives_last(counter, tl.cdiv(splits, size)):
+        _merge_parts(
+            partials, sinks, out, end, height, splits, HEADS, KV_HEADS, DIM, PART, SPLITS, QUERIES
+        )
 
-    finishes = sharers == 1
-    if sharers > 1:
-        finishes = arrives_last(arrivals + shared, sharers)
-        # Unrolled, so that several parts are on their way at once.
-        for split in tl.range(tl.where(finishes, used, 0), num_stages=1, loop_unroll_factor=4):
-            part = parts + split * PART
+
+@triton.jit
+def _merge_parts(
+    partials: tl.tensor,
+    sinks: tl.tensor,
+    out: tl.tensor,
+    end: tl.tensor,
+    height: tl.tensor,
+    splits: tl.tensor,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    PART: tl.constexpr,
+    SPLITS: tl.constexpr,
+    QUERIES: tl.constexpr,
+) -> None:
+    """Few queries at a time, which leaves registers for several parts to be on their way."""
+    PADDED_DIM: tl.constexpr = PART - 4
+    dim = tl.arange(0, PADDED_DIM)[None, :]
+    for some in range(0, tl.minimum(height * (HEADS // KV_HEADS), QUERIES), 16):
+        _, number, live = _queries(some + tl.arange(0, 16), end, height, HEADS, KV_HEADS, QUERIES)
+        top, total, sums = _nothing(16, PADDED_DIM)
+        for split in tl.range(splits, num_stages=1, loop_unroll_factor=4):
+            part = partials + (number * SPLITS + split) * PART
             top, total, sums = _merge(
                 top,
                 total,
                 sums,
-                tl.load(part + top_at, cache_modifier=".cg"),
-                tl.load(part + top_at + QUERIES, cache_modifier=".cg"),
-                tl.load(part + sums_at, live[:, None], 0.0, cache_modifier=".cg"),
+                tl.load(part + PADDED_DIM, live, 0.0, cache_modifier=".cg"),
+                tl.load(part + PADDED_DIM + 1, live, 1.0, cache_modifier=".cg"),
+                tl.load(part[:, None] + dim, live[:, None], 0.0, cache_modifier=".cg"),
             )
-    if finishes:
-        if sinks is not None:
-            sink = tl.load(sinks + kv_head * GROUP + head, live, 0.0) * 1.4426950408889634
-            total += tl.exp2(sink - top)
-        tl.store(out + at, (sums / total[:, None]).to(out.dtype.element_ty), mask)
+        _finish(top, total, sums, number, live, sinks, out, HEADS, DIM)

@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 
 from plugins.cuda.activation import gated, is_gated
-from plugins.cuda.levels import BLOCK, group_size
+from plugins.cuda.levels import TILE
 from plugins.cuda.overlap import follow
-from plugins.cuda.product import multiply_floats, multiply_levels
+from plugins.cuda.product import multiply
 
 
 @triton.jit
@@ -25,10 +25,9 @@ def experts(
     LIMIT: tl.constexpr,
     SPAN: tl.constexpr,  # the inputs, in whole steps
     ROWS: tl.constexpr,
-    TILE: tl.constexpr,
     STEP: tl.constexpr,
     STAGES: tl.constexpr,
-    PRECISION: tl.constexpr,
+    FORMAT: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """Grid: tiles of pairs, tiles of outputs. Programs that share weights start together."""
@@ -43,15 +42,10 @@ def experts(
     output = tile * (TILE // HALVES) + lane // HALVES
     weight_row = (expert * HALVES + lane % HALVES) * OUTPUTS + output
     inputs = x + tl.where(live, pair, 0) // FAN * INPUTS
-    if scales is None:
-        weights = weight + weight_row * INPUTS
-        y = multiply_floats(weights, output < OUTPUTS, inputs, live, INPUTS, SPAN, STEP, PRECISION)
-    else:
-        GROUP: tl.constexpr = group_size(weight)
-        blocks = expert * tl.num_programs(1) * tl.cdiv(INPUTS, BLOCK)
-        levels = weight + blocks * (TILE * (BLOCK if GROUP == 64 else BLOCK // 4))
-        own_scales = scales + blocks * (TILE * (BLOCK // GROUP // 2))
-        y = multiply_levels(levels, own_scales, inputs, live, INPUTS, SPAN, TILE, STEP, STAGES)
+    source = weight_row if scales is None else expert * tl.num_programs(1) + tile + lane // TILE
+    y = multiply(
+        weight, scales, source, output < OUTPUTS, inputs, live, 0, INPUTS, SPAN, 1, STEP, STAGES, FORMAT
+    )
     if bias is not None:
         y += tl.load(bias + weight_row, output < OUTPUTS, 0.0)[None, :]
     if is_gated(END):

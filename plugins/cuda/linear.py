@@ -1,7 +1,8 @@
-"""A tensor-core matrix product for few rows, with the norm and the epilogue fused in.
+"""A tensor-core matrix product, with the norm and the epilogue fused in.
 
 A matrix with too few tiles to fill the GPU is split along its inputs, at points that depend on its
-shape alone, and the last program to finish a tile adds the splits in order.
+shape alone, and the splits are added in order. For few rows each split has a program, and the last
+to finish adds them. For many rows one program may do them all, which gives the same bits.
 """
 
 import triton
@@ -9,10 +10,10 @@ import triton.language as tl
 
 from plugins.cuda.activation import gated, is_gated, swish
 from plugins.cuda.arrival import arrives_last
-from plugins.cuda.levels import BLOCK, group_size
+from plugins.cuda.levels import BLOCK, TILE, group_size
 from plugins.cuda.norm import inverse_rms, load_squares, ordered_sum
 from plugins.cuda.overlap import follow, leave, prefetch
-from plugins.cuda.product import multiply_floats, multiply_levels
+from plugins.cuda.product import multiply
 from plugins.cuda.words import EPILOGUE, ROW
 
 
@@ -25,7 +26,7 @@ def _prefetch_weights(
     ahead: tl.tensor,
     INPUTS: tl.constexpr,
     SPAN: tl.constexpr,
-    TILE: tl.constexpr,
+    FORMAT: tl.constexpr,
 ) -> None:
     """The first `ahead` inputs of this program's weights."""
     first = tl.program_id(2) * SPAN
@@ -33,15 +34,41 @@ def _prefetch_weights(
     BYTES: tl.constexpr = weight.dtype.element_ty.primitive_bitwidth // 8
     thread = tl.arange(0, 2 * TILE)  # one request each; a smaller tensor would be asked for twice
     if scales is not None:
-        PER_BLOCK: tl.constexpr = TILE * (BLOCK if group_size(weight) == 64 else BLOCK // 4)
+        LEVELS: tl.constexpr = TILE * group_size(FORMAT)
+        SCALES: tl.constexpr = TILE * BLOCK // group_size(FORMAT) // 2
         block = (tl.program_id(1) * tl.cdiv(INPUTS, BLOCK) + first // BLOCK + thread).to(tl.int64)
-        prefetch(
-            weight + block * PER_BLOCK, tl.where(thread * BLOCK < inputs, PER_BLOCK * BYTES, 0)
-        )
+        prefetch(weight + block * LEVELS, tl.where(thread * BLOCK < inputs, LEVELS * BYTES, 0))
+        prefetch(scales + block * SCALES, tl.where(thread * BLOCK < inputs, SCALES * 4, 0))
     elif INPUTS % 16 == 0:
         half = tl.arange(0, 2)[None, :] * (inputs // 2)
         starts = weight + weight_row.to(tl.int64)[:, None] * INPUTS + first + half
         prefetch(starts, tl.where(exists[:, None], inputs // 2 * BYTES, 0))
+
+
+@triton.jit
+def _outputs(
+    lane: tl.tensor, OUTPUTS: tl.constexpr, END: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Each column's output, its row of the matrix, and whether it has one."""
+    if is_gated(END):
+        # Each gate sits beside its partner, so one accumulator serves both.
+        output = lane // 2
+        weight_row = output + lane % 2 * OUTPUTS
+    else:
+        output = lane
+        weight_row = output
+    return output, weight_row, output < OUTPUTS
+
+
+@triton.jit
+def _tile_of(y: tl.tensor, INDEX: tl.constexpr) -> tl.tensor:
+    HALF: tl.constexpr = y.shape[1] // 2
+    if y.shape[1] == TILE:
+        tile = y
+    else:
+        left, right = tl.split(tl.permute(tl.reshape(y, (y.shape[0], 2, HALF)), (0, 2, 1)))
+        tile = _tile_of(left if INDEX < HALF // TILE else right, INDEX % (HALF // TILE))
+    return tile
 
 
 @triton.jit
@@ -55,7 +82,7 @@ def linear(
     squares: tl.tensor,  # read if there is an EPS, written if there is a `next_norm`
     next_norm: tl.tensor,
     next_x: tl.tensor,
-    partials: tl.tensor,  # [rows, tiles, SPLITS, TILE]
+    partials: tl.tensor,  # [rows, SPLITS, outputs in whole programs]
     arrivals: tl.tensor,
     count: tl.tensor,
     sparse: tl.tensor,  # whether whole tiles of padding are likely
@@ -67,16 +94,17 @@ def linear(
     SCALE: tl.constexpr,
     EPS: tl.constexpr,
     SQUARES: tl.constexpr,
-    SPLITS: tl.constexpr,
-    SPAN: tl.constexpr,  # inputs to a split
+    SPLITS: tl.constexpr,  # programs that share a tile
+    SPANS: tl.constexpr,  # that each of them sums
+    SPAN: tl.constexpr,  # inputs
     ROWS: tl.constexpr,
-    TILE: tl.constexpr,
+    WIDTH: tl.constexpr,  # columns to a program, in whole tiles
     STEP: tl.constexpr,
     STAGES: tl.constexpr,
-    PRECISION: tl.constexpr,
+    FORMAT: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Grid: row tiles, output tiles, splits. Programs that share weights start together."""
+    """Grid: rows, columns, splits. Programs that share weights start together."""
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     counted = row < count
     # Not a constant, so that both kinds of program get their bits from one cubin.
@@ -85,77 +113,99 @@ def linear(
         if tl.max(slots, 0) < 0:
             leave(OVERLAP)
             return
-    tile, lane = tl.program_id(1), tl.arange(0, TILE)
-    if is_gated(END):
-        # Each gate sits beside its partner, so one accumulator serves both.
-        output = tile * (TILE // 2) + lane // 2
-        weight_row = output + lane % 2 * OUTPUTS
-    else:
-        output = tile * TILE + lane
-        weight_row = output
-    exists, at = output < OUTPUTS, row[:, None] * OUTPUTS + output[None, :]
-    if OVERLAP and weight is not None:
-        _prefetch_weights(weight, scales, weight_row, exists, ahead, INPUTS, SPAN, TILE)
+    COLUMNS: tl.constexpr = OUTPUTS * (2 if is_gated(END) else 1)
+    lane = tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
+    output, weight_row, exists = _outputs(lane, OUTPUTS, END)
+    if OVERLAP and weight is not None and WIDTH == TILE:
+        _prefetch_weights(weight, scales, weight_row, exists, ahead, INPUTS, SPAN, FORMAT)
     follow(OVERLAP)
 
     # What the epilogue needs is asked for now, if registers allow, and arrives during the product.
     # So that no load waits for another, padding is multiplied too. Rows never mix.
-    EARLY: tl.constexpr = ROWS == 16
+    EARLY: tl.constexpr = ROWS <= 16 and WIDTH == TILE
+    ADDS: tl.constexpr = EPILOGUE.add == END or EPILOGUE.add_silu == END
     slot = tl.load(rows + row * ROW.words + ROW.slot, counted, -1)
     if EARLY and EPS is not None:
         sums = load_squares(squares, row, counted, INPUTS, TILE, SQUARES)
-    ADDS: tl.constexpr = EPILOGUE.add == END or EPILOGUE.add_silu == END
     if EARLY and ADDS:
+        at = row[:, None] * OUTPUTS + output[None, :]
         residual = tl.load(out + at, counted[:, None] & exists[None, :], 0.0)
-    if next_norm is not None:
+    if EARLY and next_norm is not None:
         norm = tl.load(next_norm + output, exists, 0.0)
 
-    inputs = x + row * INPUTS
     if weight is None:
-        product = partials + row[:, None] * (OUTPUTS * (2 if is_gated(END) else 1))
-        y = tl.load(product + weight_row[None, :], counted[:, None] & exists[None, :], 0.0)
-    elif scales is None:
-        weights = weight + weight_row.to(tl.int64) * INPUTS
-        y = multiply_floats(weights, exists, inputs, counted, INPUTS, SPAN, STEP, PRECISION)
+        at = row[:, None] * COLUMNS + weight_row[None, :]
+        product = tl.load(partials + at, counted[:, None] & exists[None, :], 0.0)
     else:
-        y = multiply_levels(weight, scales, inputs, counted, INPUTS, SPAN, TILE, STEP, STAGES)
+        source = weight_row if scales is None else tl.minimum(lane, COLUMNS - 1) // TILE
+        inputs, first = x + row * INPUTS, tl.program_id(2) * SPAN
+        product = multiply(
+            weight,
+            scales,
+            source,
+            exists,
+            inputs,
+            counted,
+            first,
+            INPUTS,
+            SPAN,
+            SPANS,
+            STEP,
+            STAGES,
+            FORMAT,
+        )
     live = slot >= 0
 
+    PADDED: tl.constexpr = (COLUMNS + WIDTH - 1) // WIDTH * WIDTH
     if SPLITS > 1:
-        first = (row[:, None] * tl.num_programs(1) + tile) * (SPLITS * TILE)
-        parts = partials + first + lane[None, :]
-        tl.store(parts + tl.program_id(2) * TILE, y, live[:, None])
-        if not arrives_last(arrivals + tl.program_id(0) * tl.num_programs(1) + tile, SPLITS):
+        parts = partials + row[:, None] * (SPLITS * PADDED)
+        tl.store(parts + tl.program_id(2) * PADDED + lane[None, :], product, live[:, None])
+        counter = arrivals + tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
+        if not arrives_last(counter, SPLITS):
             return
-        y = tl.load(parts, live[:, None], 0.0, cache_modifier=".cg")
-        for split in tl.static_range(1, SPLITS):
-            y += tl.load(parts + split * TILE, live[:, None], 0.0, cache_modifier=".cg")
-
     if EPS is not None:
         if not EARLY:
             sums = load_squares(squares, row, counted, INPUTS, TILE, SQUARES)
-        y *= inverse_rms(sums, INPUTS, EPS)[:, None]
-    if bias is not None:
-        y += tl.load(bias + weight_row, exists, 0.0)[None, :]
-    if SCALE != 1:
-        y *= SCALE
+        inverse = inverse_rms(sums, INPUTS, EPS)[:, None]
 
-    if is_gated(END):
-        column = (tile * (TILE // 2) + tl.arange(0, TILE // 2))[None, :]
-        result = gated(y, END, LIMIT).to(out.dtype.element_ty)
-        tl.store(out + row[:, None] * OUTPUTS + column, result, live[:, None] & (column < OUTPUTS))
-    else:
-        mask = live[:, None] & exists[None, :]
-        if EPILOGUE.add_silu == END:
-            y = swish(y, y)
-        if EPILOGUE.softcap == END:
-            y = LIMIT - 2 * LIMIT / (tl.exp(y * (2 / LIMIT)) + 1)
-        if ADDS:
-            y += residual if EARLY else tl.load(out + at, mask, 0.0)
-        if next_norm is not None:
-            tl.store(next_x + at, (y * norm[None, :]).to(next_x.dtype.element_ty), mask)
-            tl.store(squares + row * SQUARES + tile, ordered_sum(y * y, TILE), live)
-        if ADDS:
-            # A small tile may be held by several warps at once; all must have read it by now.
-            tl.debug_barrier()
-        tl.store(out + at, y, mask)
+    # A tile at a time, or its temporaries would not fit beside a wide accumulator.
+    for index in tl.static_range(WIDTH // TILE):
+        tile = tl.program_id(1) * (WIDTH // TILE) + index
+        lane = tile * TILE + tl.arange(0, TILE)
+        output, weight_row, exists = _outputs(lane, OUTPUTS, END)
+        if SPLITS > 1:
+            y = tl.load(parts + lane[None, :], live[:, None], 0.0, cache_modifier=".cg")
+            for split in tl.static_range(1, SPLITS):
+                at = split * PADDED + lane[None, :]
+                y += tl.load(parts + at, live[:, None], 0.0, cache_modifier=".cg")
+        else:
+            y = _tile_of(product, index)
+        if EPS is not None:
+            y *= inverse
+        if bias is not None:
+            y += tl.load(bias + weight_row, exists, 0.0)[None, :]
+        if SCALE != 1:
+            y *= SCALE
+
+        if is_gated(END):
+            column = (tile * (TILE // 2) + tl.arange(0, TILE // 2))[None, :]
+            result, mask = gated(y, END, LIMIT), live[:, None] & (column < OUTPUTS)
+            tl.store(out + row[:, None] * OUTPUTS + column, result.to(out.dtype.element_ty), mask)
+        else:
+            at, mask = row[:, None] * OUTPUTS + output[None, :], live[:, None] & exists[None, :]
+            if EPILOGUE.add_silu == END:
+                y = swish(y, y)
+            if EPILOGUE.softcap == END:
+                y = LIMIT - 2 * LIMIT / (tl.exp(y * (2 / LIMIT)) + 1)
+            if ADDS:
+                y += residual if EARLY else tl.load(out + at, mask, 0.0)
+            if next_norm is not None:
+                if not EARLY:
+                    norm = tl.load(next_norm + output, exists, 0.0)
+                tl.store(next_x + at, (y * norm[None, :]).to(next_x.dtype.element_ty), mask)
+                summed = live & (tile * TILE < OUTPUTS)
+                tl.store(squares + row * SQUARES + tile, ordered_sum(y * y, TILE), summed)
+            if ADDS:
+                # A small tile may be held by several warps at once; all must have read it by now.
+                tl.debug_barrier()
+            tl.store(out + at, y, mask)

@@ -67,15 +67,15 @@ def rope(
         )
     cos = tl.load(table + position * DIM + index, within, 0.0)
     sin = tl.load(table + position * DIM + DIM // 2 + index, within, 0.0)
-    new_left = tl.where(is_value, raw_left, left * cos - right * sin).to(tl.float16)
-    new_right = tl.where(is_value, raw_right, right * cos + left * sin).to(tl.float16)
+    new_left = tl.where(is_value, raw_left, left * cos - right * sin)
+    new_right = tl.where(is_value, raw_right, right * cos + left * sin)
 
     if query is not None:
         to_query = query + (row * HEADS + head) * DIM + index
-        tl.store(to_query, new_left, inside & is_query)
-        tl.store(to_query + DIM // 2, new_right, inside & is_query)
+        tl.store(to_query, new_left.to(tl.float16), inside & is_query)
+        tl.store(to_query + DIM // 2, new_right.to(tl.float16), inside & is_query)
     if branch is not None:
         at = layer_entry + tl.load(record + ROW.entry)
         to_branch = branch + (at.to(tl.int64) * (2 * KV_HEADS) + head - HEADS) * DIM + index
-        tl.store(to_branch, new_left, inside & ~is_query)
-        tl.store(to_branch + DIM // 2, new_right, inside & ~is_query)
+        tl.store(to_branch, new_left.to(branch.dtype.element_ty), inside & ~is_query)
+        tl.store(to_branch + DIM // 2, new_right.to(branch.dtype.element_ty), inside & ~is_query)

@@ -21,6 +21,11 @@ def _record(layout: np.dtype) -> ModuleType:
     return _names({**records.word_offsets(layout), "words": layout.itemsize // 4})
 
 
+def record_of(fields: str) -> ModuleType:
+    """One that only kernels use."""
+    return _record(np.dtype([(name, np.int32) for name in fields.split()]))
+
+
 def _enum(members: type[IntEnum]) -> ModuleType:
     return _names(
         {**{member.name.lower(): int(member) for member in members}, "count": len(members)}

@@ -32,7 +32,10 @@ def rope(
             query[row] = _rotate(queries, table[position])
         if branch is not None:
             values = rms_norm(values, 1.0, eps) if value_norm else values
-            branch[layer, entry] = torch.stack([_rotate(keys, table[position]), values])
+            both = torch.stack([_rotate(keys, table[position]), values])
+            if branch.itemsize == 1:  # fp8 saturates
+                both = both.clamp(torch.finfo(branch.dtype).min, torch.finfo(branch.dtype).max)
+            branch[layer, entry] = both
 
 
 def _rotate(x: Tensor, angles: Tensor) -> Tensor:

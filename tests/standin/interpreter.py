@@ -6,7 +6,7 @@ import types
 
 import numpy as np
 
-from tests.standin import memory, ttir
+from tests.standin import memory, ptx, ttir
 from tests.standin.operations import garbage, whole
 from tests.standin.overlap import Overlap
 
@@ -88,9 +88,10 @@ def _assembly(text, *arguments):
         overlap.wait()
     elif "griddepcontrol.launch_dependents" in text:
         overlap.release()
-    else:
-        assert "prefetch" in text
+    elif "prefetch" in text:
         starts, sizes = np.broadcast_arrays(*arguments)
         starts, sizes = starts[sizes > 0], sizes[sizes > 0]
         assert not np.any((starts | sizes) % 16), "a bulk prefetch must be aligned"
         assert memory.device.holds(starts, starts + sizes), "a prefetch went out of bounds"
+    else:
+        return ptx.on_halfwords(text, *arguments)

@@ -11,6 +11,7 @@ import numpy as np
 
 i1, i8, i16, i32, i64 = np.bool_, np.int8, np.int16, np.int32, np.int64
 bf16, f16, f32, f64 = ml_dtypes.bfloat16, np.float16, np.float32, np.float64
+f8E4M3FN = ml_dtypes.float8_e4m3fn  # noqa: N816, as the IR spells it
 
 # `{0}` is the first operand; `to` and `shape` are of the last type on the line, and `given` is the
 # shape of the first.
@@ -37,7 +38,8 @@ _SPELLINGS = {
     "arith.minnumf": "np.fmin({0}, {1})",
     "tt.mulhiui": "high_word({0}, {1})",
     "arith.select": "np.where({0}, {1}, {2})[()]",
-    "arith.extf arith.truncf arith.fptosi tt.fp_to_fp": "{0}.astype({to})",
+    "arith.extf arith.truncf arith.fptosi": "{0}.astype({to})",
+    "tt.fp_to_fp": "saturated({0}, {to})",
     "arith.extsi arith.sitofp": "signed({0}).astype({to})",
     "arith.extui arith.uitofp": "unsigned({0}).astype({to})",
     "arith.trunci": "({0} & 1 if {to} is i1 else {0}).astype({to})",
@@ -69,7 +71,7 @@ _BY_NAME = {name: text for names, text in _SPELLINGS.items() for name in names.s
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _UFUNCS = {" + ": "add", "np.fmax": "fmax", "np.fmin": "fmin"}
 _UFUNCS |= {"np.maximum": "maximum", "np.minimum": "minimum"}
-_TYPE = re.compile(r"(?:tensor<((?:\d+x)*))?(!tt\.ptr<)?(bf16|[if]\d+)")
+_TYPE = re.compile(r"(?:tensor<((?:\d+x)*))?(!tt\.ptr<)?(bf16|f8E4M3FN|[if]\d+)")
 
 
 def _types(rest):
@@ -174,6 +176,10 @@ def unsigned(x):
 
 def signed(x):
     return -x.astype(i8) if x.dtype == i1 else x
+
+
+def saturated(x, type):
+    return (np.clip(x, -448, 448) if type is f8E4M3FN else x).astype(type)
 
 
 def high_word(a, b):

@@ -12,7 +12,6 @@ from engine.core import process
 from engine.core.loop import Core
 from engine.core.messages import Emitted
 from graphs.memory import declare
-from graphs.program.buffers import KV_TYPE
 
 _STRIKE_AFTER = 2  # rounds, so that answers are under way
 _FLATTERY = 20  # times as cheap as they are, in the wrong profile
@@ -38,7 +37,8 @@ def _once_under_way(strike: Callable[[Core], None]) -> Callable[[Core], None]:
 def _poison_draft(core: Core) -> None:
     assert core.spec.draft
     for cache in core.spec.draft.caches("draft"):
-        nans = np.full(declare(core.spec, 1)[cache.pool].shape, np.nan, KV_TYPE)
+        shape, dtype = declare(core.spec, 1)[cache.pool]
+        nans = np.full(shape, np.nan, dtype)
         for page in (page for request in core.scheduler.running for page in request.pages):
             core.runner.device.write(cache.pool, nans, page * nans.size)
 

@@ -19,7 +19,7 @@ from graphs.models.quantize import Format
 from graphs.programs import all_programs
 from graphs.spec import Spec
 
-FORMATS: tuple[Format, ...] = ("bf16", "fp16", "fp32", "int8", "int4")
+FORMATS: tuple[Format, ...] = ("bf16", "fp16", "fp32", "int8", "int4", "fp8")
 DRAFT_FORMAT: Format | None = None
 CHUNK_SIZES = (16, 64, 256)
 # bf16 activations cost about a hundredth; a fault costs tens of them.

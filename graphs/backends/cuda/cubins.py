@@ -61,7 +61,7 @@ def compile_kernel(kernel: Kernel, arch: str, path: Path) -> Compiled:
             # A fused multiply-add in one place and not another would break bit equality.
             "enable_fp_fusion": False,
             # Left to itself, the assembler spills a few registers to reach a round number.
-            "maxnreg": min(255, 65536 // threads),
+            "maxnreg": min(255, 65536 // (threads * kernel.resident)),
         },
     )
     path.write_bytes(built.asm["cubin"])

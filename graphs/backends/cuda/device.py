@@ -133,8 +133,9 @@ class CudaDevice:
     def _steps(self, program: str, tuning: Tuning) -> list[Step]:
         """A program's work, with all done that a capture would not allow."""
         steps: list[Step] = []
+        overlapping = self.launches.overlaps and tuning.get(OVERLAP) == "on"
         for launch in self.launches.programs[program]:
-            overlap = bool(steps) and self.launches.overlaps and tuning.get(OVERLAP) == "on"
+            overlap = overlapping and bool(steps) and not launch.waits
             if launch.site and launch.site in tuning:
                 choice = self.launches.sites[launch.site][tuning[launch.site]]
                 launch = choice.applied_to(launch)

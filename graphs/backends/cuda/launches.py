@@ -16,6 +16,7 @@ class Kernel(msgspec.Struct, frozen=True):
     warps: int
     stages: int
     warpgroups: bool = True  # whether sm_90's warpgroup products may be used
+    resident: int = 1  # programs that must fit in an SM's registers together
 
 
 class Compiled(msgspec.Struct, frozen=True):
@@ -37,6 +38,7 @@ class Launch(msgspec.Struct, frozen=True, array_like=True):
     grid: tuple[int, int, int]
     arguments: dict[str, str | int]  # a string names the memory whose address is passed
     site: str | None = None  # launches of one site are tuned together
+    waits: bool = False  # whether it must not start before the launch ahead of it has ended
 
 
 class Choice(msgspec.Struct, frozen=True):
@@ -45,12 +47,14 @@ class Choice(msgspec.Struct, frozen=True):
     kernel: str
     rows: int | None = None  # to a program of a product
     matrix: tuple[int, int] | None = None  # its shape, if cuBLAS is to multiply first
+    tiles: int = 1  # of outputs, to a program
+    alone: bool = False  # whether one program sums all the splits
 
     def applied_to(self, launch: Launch) -> Launch:
         x, y, z = launch.grid
         if self.rows:
             x = -(-int(launch.arguments["count"]) // self.rows)
-        return Launch(self.kernel, (x, y, 1 if self.matrix else z), launch.arguments)
+        return Launch(self.kernel, (x, -(-y // self.tiles), 1 if self.alone else z), launch.arguments)
 
 
 class Launches(msgspec.Struct, frozen=True):

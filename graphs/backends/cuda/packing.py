@@ -1,4 +1,4 @@
-"""Reorders int8 and int4 matrices into the blocks that `plugins/cuda/levels.py` describes."""
+"""Reorders quantised matrices into the blocks that `plugins/cuda/levels.py` describes."""
 
 from collections.abc import Iterator
 
@@ -26,7 +26,7 @@ def padding_bytes(spec: Spec) -> int:
         if weight.format in GROUPS:
             outputs, inputs = weight.one_expert.shape
             blocks = weight.experts * ceil_div(outputs, TILE) * ceil_div(inputs, BLOCK)
-            levels = BLOCK if weight.format == "int8" else BLOCK // 2
+            levels = 2 * GROUPS[weight.format]  # bytes
             total += blocks * TILE * (levels + 2 * BLOCK // GROUPS[weight.format]) - weight.nbytes
     return total
 
@@ -56,9 +56,9 @@ def pack(weight: Weight, stored: Stored) -> tuple[np.ndarray, np.ndarray]:
     assert stored.scales is not None
     groups = BLOCK // GROUPS[weight.format]
     pairs = _blocks(stored.scales, groups, weight).view(np.uint32)
-    if weight.format == "int8":
-        values = _blocks(stored.values, BLOCK, weight)
-        values = values.reshape(-1, TILE, groups, BLOCK // groups).swapaxes(1, 2)
+    if weight.format != "int4":
+        values = _blocks(stored.values, BLOCK, weight).view(np.uint8)
+        values = np.stack(np.split(values, groups, axis=-1), axis=-1)
     else:
         stacked = _blocks(stored.values, BLOCK // 2, weight).reshape(-1, groups, 16)
         a, b, c, d = stacked.swapaxes(0, 1)

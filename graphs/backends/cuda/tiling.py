@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from graphs.models.weights import Weight
 
-TILE = 64  # outputs to a program of a matrix product
-QUERIES = 16  # to a program of attention
-WINDOW = 32  # rows among which a program of attention finds its tile: one for each thread of a warp
+TILE = 64  # outputs of a matrix product that are stored, and normed, together
+TALLEST, WIDEST = 128, 256  # rows and outputs to one of its programs
+SHARE_WORDS = 9  # of a record in `plugins/cuda/shares.py`
 ROPE_HEADS = 8
 PAIRS = 16  # of rows and one expert, to a program of its product
 GROUPS = 32  # maxima that each block of the vocabulary offers to the search for a cut
@@ -15,6 +15,7 @@ LEAST_TUNED = 1 << 18  # weights; a smaller matrix costs one launch, however it 
 
 _PROGRAMS = 264  # two for each SM of the largest GPUs, which is what saturates their memory
 _LEAST_SPAN = 512  # a shorter split spends its time filling the pipeline
+_PARTS_BYTES = 256 << 20  # of scratch, for attention's splits
 _PREFETCHED_BYTES = 16 << 20  # of a matrix: more would push what came first out of L2
 
 
@@ -43,48 +44,34 @@ def product(weight: Weight) -> Product:
 
 
 class Pipeline(NamedTuple):
-    """How a program of a product walks its span. It should not change the bits."""
+    """How a program of a product walks its inputs. It should not change the bits."""
 
     rows: int
     step: int
     stages: int
     warps: int = 4
+    width: int = TILE
+    alone: bool = False  # whether it sums all the splits
+    resident: int = 1  # programs that must fit in an SM's registers together
+    groups: bool = True
 
     @property
     def name(self) -> str:
-        return f"rows{self.rows}-step{self.step}-stages{self.stages}"
-
-
-# By the tallest tile that the rows would fill. All stay within the 99 KB of shared memory that
-# GeForce cards give a program.
-_BF16 = {
-    16: [Pipeline(16, 128, 4), Pipeline(16, 128, 3), Pipeline(16, 64, 4), Pipeline(16, 64, 6)],
-    32: [Pipeline(32, 128, 3)],
-    64: [Pipeline(64, 64, 4)],
-    128: [Pipeline(64, 64, 4), Pipeline(128, 64, 3, 8)],
-}
-_WIDER_FLOATS = {16: [Pipeline(16, 64, 4)], 64: [Pipeline(64, 32, 4)], 128: [Pipeline(64, 32, 4)]}
-_INT8 = {
-    16: [Pipeline(16, 128, 4), Pipeline(16, 128, 7), Pipeline(16, 256, 4)],
-    32: [Pipeline(32, 128, 4)],
-    64: [Pipeline(64, 128, 3, 8)],
-    128: [Pipeline(64, 128, 3, 8)],
-}
-_INT4 = _INT8 | {64: _INT8[32], 128: _INT8[32]}  # four groups' sums for 64 rows would spill
+        shape = f"{self.rows}x{self.width}-step{self.step}-stages{self.stages}-warps{self.warps}"
+        return shape + "-alone" * self.alone + "-r2" * (self.resident > 1) + "-mma" * (not self.groups)
 
 
 def height(count: int) -> int:
-    return min(128, max(16, power_of_two(count)))
+    return min(2048, max(8, power_of_two(count)))
 
 
-def pipelines(weight: Weight, count: int) -> list[Pipeline]:
-    """The first is the default. It is the same for every count, so equal bits need no luck."""
-    table = {"bf16": _BF16, "int8": _INT8, "int4": _INT4}.get(weight.format, _WIDER_FLOATS)
-    if weight.shape[0] * weight.shape[1] < LEAST_TUNED:
-        return table[16][:1]
-    span = product(weight).span
-    offered = [table[16][0], *table.get(height(count), [])]
-    return [one for one in dict.fromkeys(offered) if span % one.step == 0]
+def usual_pipeline(weight: Weight) -> Pipeline:
+    step = 64 if weight.format in ("fp16", "fp32") else 128
+    return Pipeline(16, step, 4, groups=weight.format == "bf16")
+
+
+def pipelines(weight: Weight, height: int, arch: str) -> list[Pipeline]:
+    return [usual_pipeline(weight)]
 
 
 def pair_tiles(pairs: int, experts: int) -> int:
@@ -94,25 +81,33 @@ def pair_tiles(pairs: int, experts: int) -> int:
 
 
 class Attending(NamedTuple):
-    block: int  # positions to a step; decides the bits, as does `warps`
+    queries: int  # to a program
+    block: int  # positions to a step; decides the bits, as do `queries` and `warps`
     warps: int
     stages: tuple[int, ...]  # the first is the default
 
 
 def attending(padded_dim: int, tuned: bool) -> Attending:
-    # The page table's indirection takes two stages, so five leave K and V two buffers.
-    return Attending(min(64, 8192 // padded_dim), 8, (5, 3) if tuned else (5,))
+    stages = (3, 5) if tuned else (3,)
+    if padded_dim > 128:  # two sums of 64 such queries would not fit in registers
+        return Attending(16, 8192 // padded_dim, 8, stages)
+    return Attending(64, 64, 4, stages)
 
 
-def query_tiles(rows: int, lanes: int, group: int) -> int:
-    """The most that these rows of one window can need, however `lanes` share them."""
+def query_tiles(rows: int, lanes: int, height: int) -> int:
+    """The most that these rows can need, however `lanes` share them."""
     lanes = min(lanes, rows)  # each opens a tile with its first row
-    return lanes + (rows - lanes) // max(1, QUERIES // group)
+    return lanes + (rows - lanes) // height
 
 
-def attention_sharers(programs: int, splits: int) -> int:
-    """How many programs share each query tile's splits. It never changes the bits."""
-    return max(1, min(splits, 32, 2 * _PROGRAMS // programs))
+def shares(across: int) -> int:
+    """How many fill the GPU, if each takes so many programs. It never changes the bits."""
+    return max(1, min(64, _PROGRAMS // across))
+
+
+def divisible_rows(row_bytes: int) -> int:
+    """How many may have their splits shared. A pass with more rows fills the GPU without."""
+    return max(1, min(256, _PARTS_BYTES // row_bytes))
 
 
 class Blocks(NamedTuple):

@@ -28,5 +28,7 @@ class Lowering(Rounds, Products, Mixers):
     def launches(self, op: ops.Op) -> list[Launch]:
         """Takes a program's ops in their order."""
         self._launches = []
+        if hasattr(Rounds, f"_{ops.op_name(op)}"):  # those are the ops that write rows
+            self._shares = {}
         getattr(self, f"_{ops.op_name(op)}")(op)
         return self._launches

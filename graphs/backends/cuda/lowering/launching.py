@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from graphs.backends.cuda.launches import Choice, Kernel, Launch
 from graphs.memory import all_weights, declare
+from graphs.models.quantize import GROUPS
 from graphs.program import ops
 from graphs.spec import Spec
 from graphs.storage import digest
@@ -16,13 +17,12 @@ class Pointer(NamedTuple):
 
 Argument = Pointer | bool | int | float | str | None
 Arguments = dict[str, Argument]
-LEVEL_TYPES = {"int8": "i8", "int4": "i16"}
-_BUFFER_TYPES = {"float32": "fp32", "float16": "fp16"}  # integers and records are words
+_BUFFER_TYPES = {"float32": "fp32", "float16": "fp16", "float8_e4m3fn": "fp8e4nv"}
 
 
 class Launching:
     def __init__(self, spec: Spec, arch: str) -> None:
-        self._spec, self.overlaps = spec, int(arch.removeprefix("sm_")) >= 90
+        self._spec, self._arch, self.overlaps = spec, arch, int(arch.removeprefix("sm_")) >= 90
         self._buffers, self._weights = declare(spec, pages=0), all_weights(spec)
         self._keys: dict[str, str] = {}
         self.kernels: dict[str, Kernel] = {}
@@ -32,6 +32,8 @@ class Launching:
         self._narrowed: dict[str, str] = {}  # by buffer, the type in which it was last written
         self._begun_norm: tuple[str, str, str] | None = None  # its input, its weight and its type
         self._sparse = False
+        self._spare_rows = 0  # that the program keeps for drafts, and seldom has
+        self._shares: dict[str, Pointer] = {}  # of this pass's attention, by how it was dealt
         self._recurring: dict[str, Arguments] = {}  # by state, as its last pass had them
 
     def _launch(
@@ -51,7 +53,7 @@ class Launching:
         self._launches.append(Launch(key, (x, y, z), passed, site))
 
     def _kernel(
-        self, function: str, arguments: Arguments, warps: int, stages: int = 1, groups: bool = True
+        self, function: str, arguments: Arguments, warps: int, stages: int = 1, groups: bool = True, resident: int = 1
     ) -> str:
         """Its key. Arguments in capitals, and pointers that are None, are compiled in."""
         types, constants = {}, {}
@@ -62,7 +64,7 @@ class Launching:
                 constants[name] = value
             else:
                 types[name] = "i32"
-        kernel = Kernel(function, types, constants, warps, stages, groups)
+        kernel = Kernel(function, types, constants, warps, stages, groups, resident)
         if (spelled := repr(kernel)) not in self._keys:
             self._keys[spelled] = f"{function.partition('.')[2]}-{digest(kernel)[:10]}"
             self.kernels[self._keys[spelled]] = kernel
@@ -78,7 +80,8 @@ class Launching:
     def type_of(self, name: str) -> str:
         """The type in which the kernels hold a weight or a buffer."""
         if name in self._weights:
-            return LEVEL_TYPES.get(self._weights[name].format, self._weights[name].format)
+            return "i16" if (format := self._weights[name].format) in GROUPS else format
+        # Integers and records are words.
         return self._narrowed.get(name) or _BUFFER_TYPES.get(self._buffers[name].dtype.name, "i32")
 
     def _input_type(self, matrix: str | None) -> str:

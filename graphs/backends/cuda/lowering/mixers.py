@@ -1,8 +1,10 @@
 """Lowers attention and DeltaNet, and the commits of what they keep."""
 
+from msgspec.structs import replace
+
 from graphs.backends.cuda import tiling
 from graphs.backends.cuda.launches import Choice
-from graphs.backends.cuda.lowering.launching import Arguments, Launching
+from graphs.backends.cuda.lowering.launching import Arguments, Launching, Pointer
 from graphs.backends.cuda.tiling import ceil_div, power_of_two
 from graphs.program import ops
 from plugins.records import SPLIT
@@ -35,20 +37,24 @@ class Mixers(Launching):
         layers, entries, _, kv_heads, dim = self._buffers[op.branch].shape
         heads, padded = self._buffers[op.query].shape[1], max(16, power_of_two(dim))
         self._narrowed[op.out] = self._input_type(op.reader)
-        group, (windows, rest) = heads // kv_heads, divmod(op.count, tiling.WINDOW)
-        each = tiling.query_tiles(min(op.count, tiling.WINDOW), op.batch, group)
-        tiles = windows * each + tiling.query_tiles(rest, op.batch, group)
-        across = kv_heads * ceil_div(group, tiling.QUERIES)
-        splits = ceil_div(self._spec.max_context, SPLIT)
-        sharers = tiling.attention_sharers(tiles * across, splits)
-        parts, part = tiles * across * splits * (sharers > 1), tiling.QUERIES * (padded + 2)
         walk = tiling.attending(padded, tuned=(heads * dim) ** 2 >= tiling.LEAST_TUNED)
+        splits, group = ceil_div(self._spec.max_context, SPLIT), heads // kv_heads
+        across, height = kv_heads * ceil_div(group, walk.queries), max(1, walk.queries // group)
+        tiles, wanted = tiling.query_tiles(op.count, op.batch, height), tiling.shares(across)
+        most, row_words = min(tiles + wanted, tiles * splits), heads * splits * (padded + 4)
+        divisible = min(op.count, tiling.divisible_rows(4 * row_words)) * (splits > 1)
+        sight: Arguments = {
+            "WHOLE": op.block,
+            "SEEN": op.window,
+            "ANCHORED": op.anchored and op.window is not None,
+            "FIRST_SPLIT": op.first_split,
+        }
+        dealing: Arguments = {"HEIGHT": height, "wanted": wanted, "divisible": divisible}
         arguments: Arguments = {
-            **self._pointers(op, "rows query pool branch page_table sinks out"),
-            "partials": self._scratch("partials", parts * part),
-            "arrivals": self._scratch("arrivals", tiles * across, "i32"),
-            "count": op.count,
-            "tiles": each,
+            "shares": self._share_out(op, most, dealing | sight),
+            **self._pointers(op, "query pool branch page_table sinks out"),
+            "partials": self._scratch("partials", divisible * row_words),
+            "arrivals": self._scratch("arrivals", divisible * across, "i32"),
             "layer": op.layer,
             "layer_entry": op.layer * entries,
             "LAYERS": layers,
@@ -58,19 +64,26 @@ class Mixers(Launching):
             "PADDED_DIM": padded,
             **self._pages(op),
             "SPLITS": splits,
-            "QUERIES": tiling.QUERIES,
-            "WINDOW": tiling.WINDOW,
+            "QUERIES": walk.queries,
             "BLOCK": walk.block,
-            "WHOLE": op.block,
-            "SEEN": op.window,
-            "ANCHORED": op.anchored and op.window is not None,
-            "FIRST_SPLIT": op.first_split,
+            **sight,
         }
         choices = {
             f"stages{n}": Choice(self._kernel("attention.attention", arguments, walk.warps, n))
             for n in walk.stages
         }
-        self._add_tuned(f"{heads}x{dim}", choices, (tiles, across, sharers), arguments)
+        self._add_tuned(f"{heads}x{dim}", choices, (across, most), arguments)
+        # It reads its share before it waits, so the first of a pass cannot start early.
+        self._launches[-1] = replace(self._launches[-1], waits=len(self._launches) > 1)
+
+    def _share_out(self, op: ops.Attention, most: int, settings: Arguments) -> Pointer:
+        """Only the first of a pass's layers that attend alike adds a launch."""
+        settings |= {"rows": self._pointer(op.rows), "count": op.count}
+        if (key := repr((most, settings))) not in self._shares:
+            name, words = f"shares.{len(self._shares)}", (most + 1) * tiling.SHARE_WORDS
+            shares = self._shares[key] = self._scratch(name, words, "i32")
+            self._launch("shares.share_out", (1,), 8, shares=shares, **settings, BLOCK=256)
+        return self._shares[key]
 
     def _commit(self, op: ops.Commit) -> None:
         layers, entries, _, kv_heads, dim = self._buffers[op.branch].shape

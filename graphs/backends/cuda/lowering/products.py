@@ -4,17 +4,14 @@ import math
 
 from graphs.backends.cuda import tiling
 from graphs.backends.cuda.launches import LIBRARY, Choice
-from graphs.backends.cuda.lowering.launching import LEVEL_TYPES, Arguments, Launching, Pointer
+from graphs.backends.cuda.lowering.launching import Arguments, Launching, Pointer
 from graphs.backends.cuda.packing import scales_of
 from graphs.backends.cuda.tiling import TILE, ceil_div, power_of_two
 from graphs.errors import UserError
+from graphs.models.quantize import GROUPS
 from graphs.models.weights import Weight
 from graphs.program import ops
 from plugins.records import Epilogue
-
-
-def _precision(weight: Weight) -> str:
-    return "tf32x3" if weight.format == "fp32" else "tf32"
 
 
 class Products(Launching):
@@ -43,7 +40,7 @@ class Products(Launching):
         return {"x": weighted, "EPS": op.eps, **squares}
 
     def _scales(self, weight: str) -> Pointer | None:
-        scaled = self._weights[weight].format in LEVEL_TYPES
+        scaled = self._weights[weight].format in GROUPS
         return Pointer(scales_of(weight), "i32") if scaled else None
 
     def _norm(self, op: ops.Norm) -> None:
@@ -69,6 +66,7 @@ class Products(Launching):
             **self._pointers(op, "rows table out"),
             **self._whole_rows(op),
             scales=self._scales(op.table),
+            FORMAT=self._weights[op.table].format,
         )
 
     def _add(self, op: ops.Add) -> None:
@@ -123,12 +121,13 @@ class Products(Launching):
             self._narrowed[op.out] = self._input_type(None if op.next_norm else op.reader)
         library = self._spec.numerics == "fast" and weight.format == "bf16"
         parts = tiles.splits if tiles.splits > 1 or library else 0
+        padded = ceil_div(weight.shape[0], tiling.WIDEST) * tiling.WIDEST
         arguments: Arguments = {
             **self._pointers(op, "rows weight bias out"),
             "scales": self._scales(op.weight),
             **read,
             **(self._begin_norm(op) if op.next_norm else {"next_norm": None, "next_x": None}),
-            "partials": self._scratch("partials", op.count * tiles.columns * parts * TILE),
+            "partials": self._scratch("partials", op.count * padded * parts),
             "arrivals": self._scratch("arrivals", ceil_div(op.count, 16) * tiles.columns, "i32"),
             "count": op.count,
             "sparse": self._sparse,
@@ -138,32 +137,34 @@ class Products(Launching):
             "END": int(op.epilogue),
             "LIMIT": op.limit,
             "SCALE": op.scale,
-            "SPLITS": tiles.splits,
             "SPAN": tiles.span,
-            "TILE": TILE,
-            "PRECISION": _precision(weight),
+            "FORMAT": weight.format,
         }
-        choices = self._product_choices(op, arguments, library)
-        kind = f"{weight.shape[0]}x{weight.shape[1]}-{weight.format}/{tiling.height(op.count)}"
+        spare = self._spare_rows if op.count > self._spare_rows + self._spec.slots else 0
+        height = tiling.height(op.count - spare)
+        choices = self._product_choices(weight, height, arguments, library)
+        kind = f"{weight.shape[0]}x{weight.shape[1]}-{weight.format}/{height}"
         self._add_tuned(
             kind, choices, (ceil_div(op.count, 16), tiles.columns, tiles.splits), arguments
         )
 
     def _product_choices(
-        self, op: ops.Linear, arguments: Arguments, library: bool
+        self, weight: Weight, height: int, arguments: Arguments, library: bool
     ) -> dict[str, Choice]:
-        weight, choices = self._weights[op.weight], {}
-        # Other formats are converted in registers, which Triton 3.6 overwrites while a pipelined
-        # warpgroup product is still reading them.
-        groups = weight.format == "bf16"
-        for one in tiling.pipelines(weight, op.count):
-            walk: Arguments = {"ROWS": one.rows, "STEP": one.step, "STAGES": one.stages}
-            key = self._kernel("linear.linear", arguments | walk, one.warps, one.stages, groups)
-            choices[one.name] = Choice(key, one.rows)
+        choices, splits = {}, tiling.product(weight).splits
+        for one in tiling.pipelines(weight, height, self._arch):
+            walk: Arguments = {"ROWS": one.rows, "WIDTH": one.width, "STEP": one.step}
+            walk |= {"SPLITS": 1, "SPANS": splits} if one.alone else {"SPLITS": splits, "SPANS": 1}
+            walk["STAGES"] = one.stages
+            key = self._kernel(
+                "linear.linear", arguments | walk, one.warps, one.stages, one.groups, one.resident
+            )
+            choices[one.name] = Choice(key, one.rows, tiles=one.width // TILE, alone=one.alone)
         if library:
-            epilogue: Arguments = {"weight": None, "SPLITS": 1, "ROWS": 16, "STEP": 0, "STAGES": 1}
+            epilogue: Arguments = {"weight": None, "ROWS": 16, "WIDTH": TILE, "STEP": 0}
+            epilogue |= {"SPLITS": 1, "SPANS": 1, "STAGES": 1}
             key = self._kernel("linear.linear", arguments | epilogue, 4)
-            choices[LIBRARY] = Choice(key, 16, (weight.shape[0], weight.shape[1]))
+            choices[LIBRARY] = Choice(key, 16, (weight.shape[0], weight.shape[1]), alone=True)
         return choices
 
     def _route(self, op: ops.Route) -> None:
@@ -198,7 +199,7 @@ class Products(Launching):
         weight, each = self._weights[op.weight].one_expert, self._buffers[op.routes].shape[1]
         assert self.type_of(op.x) == self._input_type(op.weight)
         self._narrowed[op.out] = self._input_type(op.reader)
-        tiles, walk = tiling.pair_tiles(op.count * each, op.experts), tiling.pipelines(weight, 1)[0]
+        tiles, walk = tiling.pair_tiles(op.count * each, op.experts), tiling.usual_pipeline(weight)
         arguments: Arguments = {
             **self._pointers(op, "routes x weight bias out"),
             "members": self._scratch("members", tiles * tiling.PAIRS, "i32"),
@@ -210,11 +211,9 @@ class Products(Launching):
             "LIMIT": op.limit,
             "SPAN": ceil_div(weight.shape[1], walk.step) * walk.step,
             "ROWS": tiling.PAIRS,
-            "TILE": TILE,
             "STEP": walk.step,
             "STAGES": walk.stages,
-            "PRECISION": _precision(weight),
+            "FORMAT": weight.format,
         }
-        groups = weight.format == "bf16"  # see `_product_choices`
-        key = self._kernel("experts.experts", arguments, walk.warps, walk.stages, groups)
+        key = self._kernel("experts.experts", arguments, walk.warps, walk.stages, walk.groups)
         self._append(key, (tiles, ceil_div(weight.shape[0], TILE)), arguments)

@@ -9,7 +9,8 @@ from graphs.program import ops
 class Rounds(Launching):
     def _begin(self, op: ops.Begin) -> None:
         # A program that reads prompts is sized for the widest round, and seldom holds it.
-        self._sparse = op.pieces is not None
+        self._sparse = op.pieces is not None or op.count > tiling.TALLEST
+        self._spare_rows = op.batch * self._spec.ks[-1] if op.sampled else 0
         warps = 8 if op.pieces else 1
         self._launch(
             "begin.begin",
