@@ -1,7 +1,6 @@
 """Drives a device by hand, with fixed pages and no scheduler: for checks and for timing."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +11,7 @@ from graphs.rewinder import Rewinder
 from graphs.runner import Cursor, Piece, Runner, empty_plan
 from graphs.sampling import Sampling
 from graphs.spec import Spec
-from plugins.records import RESULT, Task
+from plugins.records import PAGE, RESULT, Task
 
 ENDLESS = Sampling(max_tokens=2**30)
 
@@ -26,39 +25,68 @@ class Lane(NamedTuple):
 
 
 def rig_pages(spec: Spec, tokens: int) -> int:
-    """The pool that gives every slot room for `tokens`."""
-    return spec.slots * pages_for(min(tokens, spec.max_context))
+    """The pool that gives every slot room for `tokens`, and the first for the largest piece."""
+    each = pages_for(min(tokens, spec.max_context))
+    return (spec.slots - 1) * each + max(each, pages_for(spec.chunk_sizes[-1]))
 
 
 class Rig:
     def __init__(self, runner: Runner) -> None:
         self.runner, self.spec, self.device = runner, runner.spec, runner.device
-        # Dealt in turn, so that no slot's pages are neighbours.
-        self.pages = np.arange(runner.pages, dtype=np.int32).reshape(-1, self.spec.slots).T.copy()
-        for slot, pages in enumerate(self.pages):
-            runner.map_pages(slot, 0, pages.tolist())
+        slots, each = self.spec.slots, runner.pages // self.spec.slots
+        while each and rig_pages(self.spec, each * PAGE) > runner.pages:
+            each -= 1
+        # Dealt in turn, so that no slot's pages are neighbours. The first also gets the rest.
+        self.pages = np.arange(slots * each, dtype=np.int32).reshape(-1, slots).T.copy()
+        self.map_own_pages()
         self._results = np.zeros(0, RESULT)  # of the last round
-        self.states = Rewinder(runner, partial(self._prefill, "target"))
+        self.states = Rewinder(
+            runner, lambda slot, text, at: self._prefill("target", {slot: text}, at)
+        )
+
+    def map_own_pages(self) -> None:
+        rest = range(self.pages.size, self.runner.pages)
+        for slot, pages in enumerate(self.pages.tolist()):
+            self.runner.map_pages(slot, 0, pages if slot else [*pages, *rest])
 
     def fill(
         self, role: Role, slot: int, tokens: np.ndarray, start: int = 0, size: int | None = None
     ) -> None:
         """Prefills all but the last of `tokens`, from `start`, in chunks of `size` or the best."""
-        if role == "target":
-            self.states.rewind(slot, tokens[: start + 1])
-            self.states.reached(slot, tokens)
-        if role == "target" or not self.spec.followed:
-            self._prefill(role, slot, tokens, start, size)
+        self.fill_all(role, {slot: tokens}, start, size)
+
+    def fill_all(
+        self, role: Role, texts: Mapping[int, np.ndarray], start: int = 0, size: int | None = None
+    ) -> None:
+        """Like `fill` for each slot's text, with as many in one launch as its rows hold."""
+        if role == "draft":
+            if not self.spec.followed:
+                self._prefill(role, texts, start, size)
+            return
+        for slot, text in texts.items():
+            self.states.rewind(slot, text[: start + 1])
+        self._prefill(role, texts, start, size)
+        for slot, text in texts.items():
+            self.states.reached(slot, text)
 
     def _prefill(
-        self, role: Role, slot: int, tokens: np.ndarray, start: int, size: int | None = None
+        self, role: Role, texts: Mapping[int, np.ndarray], start: int, size: int | None = None
     ) -> None:
-        while (left := len(tokens) - 1 - start) > 0:
+        unread = [
+            (slot, start) for slot, text in reversed([*texts.items()]) if len(text) > start + 1
+        ]
+        while left := sum(len(texts[slot]) - 1 - first for slot, first in unread):
             chunk = Chunk(role, size) if size else self.spec.chunk_for(role, left)
-            count = min(left, chunk.size)
-            piece = Piece(Task.CACHE, start, tokens[start : start + count], tokens[start + count])
-            self.runner.prefill(chunk, {slot: piece})
-            start += count
+            pieces, room = {}, chunk.size
+            while room and unread:
+                slot, first = unread.pop()
+                text = texts[slot]
+                end = min(len(text) - 1, first + room)
+                pieces[slot] = Piece(Task.CACHE, first, text[first:end], text[end])
+                room -= end - first
+                if end < len(text) - 1:
+                    unread.append((slot, end))
+            self.runner.prefill(chunk, pieces)
 
     def load(
         self, slot: int, prompt: np.ndarray, sampling: Sampling = ENDLESS, drafting: bool = True
@@ -71,10 +99,16 @@ class Rig:
     def start(
         self, slot: int, prompt: np.ndarray, sampling: Sampling = ENDLESS, drafting: bool = True
     ) -> None:
+        self.start_all({slot: prompt}, sampling, drafting)
+
+    def start_all(
+        self, prompts: Mapping[int, np.ndarray], sampling: Sampling = ENDLESS, drafting: bool = True
+    ) -> None:
         for role in self.spec.models:
             if role == "target" or drafting:
-                self.fill(role, slot, prompt)
-        self.load(slot, prompt, sampling, drafting)
+                self.fill_all(role, prompts)
+        for slot, prompt in prompts.items():
+            self.load(slot, prompt, sampling, drafting)
 
     def round(self, bucket: Bucket, lanes: Sequence[Lane]) -> np.ndarray:
         plan, masked = empty_plan(bucket.batch), list[np.ndarray]()
@@ -97,6 +131,10 @@ class Rig:
         """The target's, of the last round: [samples, vocab] for each lane."""
         return self.by_lane("target.logits")
 
+    def lane_logits(self, lane: int, count: int, first: int = 0) -> np.ndarray:
+        """Some of one lane's. All of a wide round's may be a gigabyte."""
+        return self.device.read("target.logits", count, int(self._results["sample"][lane]) + first)
+
     def by_lane(self, buffer: str) -> list[np.ndarray]:
         """Each lane's part of a buffer that has a row for each of the last round's samples."""
         found = self._results[["slot", "sample", "depth", "leaves"]].tolist()
@@ -114,7 +152,7 @@ class Rig:
         for _ in range(count):
             result = self.round(bucket, [Lane(slot)])[0]
             tokens += emitted(result)
-            logits.append(self.logits()[0][0])
+            logits.append(self.lane_logits(0, 1)[0])
             if result["status"]:
                 break
         return np.array(tokens, np.int32), np.stack(logits)

@@ -16,7 +16,7 @@ def require(backend: Backend, spec: Spec, target: str, runs_here: bool = True) -
     backend.require_tools(spec, target, runs_here)
     scratch = backend.scratch_bytes(spec, target)  # it also refuses shapes too large for kernels
     if runs_here:
-        tokens = max(selfcheck.CHECK_TOKENS, profiler.rig_tokens(spec.chunk_sizes))
+        tokens = max(selfcheck.CHECK_TOKENS, profiler.PROFILE_TOKENS)
         trial_pages = max(rig_pages(spec, tokens), backend.tuning_pages(spec))
         _require_memory(spec, scratch, trial_pages, backend.free_memory())
         get_backend("reference")  # the check needs it

@@ -243,7 +243,7 @@ def _measure(
     progress: Progress,
 ) -> tuple[Surface, Footprint, float]:
     spec, free = recipe.spec, backend.free_memory()
-    short = rig_pages(spec, profiler.rig_tokens(spec.chunk_sizes))
+    short = rig_pages(spec, profiler.PROFILE_TOKENS)
     pages = max(short, pool_pages(spec, preflight.spare_memory(backend, recipe), effort.reach))
     with contextlib.closing(backend.load(recipe, pages, threads, tuning)) as device:
         watch = host.watch_waiting(threads)
@@ -258,7 +258,7 @@ def _time_baseline(
 ) -> dict[str, Timing] | None:
     if backend.BASELINE is None:
         return None
-    baseline, tokens = get_backend(backend.BASELINE), profiler.rig_tokens(recipe.spec.chunk_sizes)
+    baseline, tokens = get_backend(backend.BASELINE), profiler.PROFILE_TOKENS
     with open_rig(baseline, recipe, tokens, threads, baseline.tune(recipe, progress)) as rig:
         return profiler.time_programs(rig, progress)
 

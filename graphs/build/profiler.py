@@ -19,7 +19,7 @@ from graphs.spec import Spec
 from plugins.records import MAX_K, PAGE, Task
 
 CONTEXT = 200  # tokens behind each request in the short cells
-PROFILE_TOKENS = CONTEXT + MAX_K + 1
+PROFILE_TOKENS = CONTEXT + MAX_K + 1  # that each slot of a rig must hold for them
 LEAST_BLOCKS = 3
 _MOST_BLOCKS = 25
 _ENOUGH_SECONDS = 1.0
@@ -53,7 +53,9 @@ class _Bench:
             self.spec.vocab, size=self.spec.max_context, dtype=np.int32
         )
         buffers = declare(self.spec, runner.pages)
-        self._pools = {cache.pool: buffers[cache.pool] for cache in self.spec.caches}
+        # A device that queues has memory of its own, where no page needs touching.
+        caches = [] if runner.device.queues else self.spec.caches
+        self._pools = {cache.pool: buffers[cache.pool] for cache in caches}
         self._touched = 0
 
     def time(self, trial: _Trial) -> tuple[float, float]:
@@ -206,11 +208,5 @@ def time_programs(rig: Rig, progress: Progress, least_sweeps: int = 3) -> dict[s
     spec, runner = rig.spec, rig.runner
     trials = [_short(spec, one, runner.pages * PAGE) for one in _programs(spec)]
     cells = _Bench(runner).blocks(trials, least_sweeps, progress, "Timing buckets")
-    for slot, pages in enumerate(rig.pages):
-        runner.map_pages(slot, 0, pages.tolist())
+    rig.map_own_pages()
     return short_timings(cells)
-
-
-def rig_tokens(chunk_sizes: tuple[int, ...]) -> int:
-    """How many tokens each slot must hold for the short cells."""
-    return max(PROFILE_TOKENS, chunk_sizes[-1])

@@ -19,9 +19,12 @@ REFERENCE_TOKENS = 8
 # Reordered sums differ by a small share of the logits' spread. More than this is a fault.
 _LARGEST_ROUNDING = 0.1
 
+Promise = Literal["token-equal", "bounded"]
+_Pairs = Iterator[tuple[np.ndarray, np.ndarray]]  # a lane's logits, and plain decoding's
+
 
 class Equality(msgspec.Struct, frozen=True):
-    promise: Literal["token-equal", "bounded"]
+    promise: Promise
     largest_difference: float  # of a logit from plain decoding's
     unequal: list[str]  # the programs that gave other bits
 
@@ -37,63 +40,88 @@ def relative_error(ours: np.ndarray, truth: np.ndarray) -> float:
 
 
 def check_equality(rig: Rig, progress: Progress) -> Equality:
-    spec = rig.spec
-    total = len(spec.buckets) + len(spec.mixed_buckets)
-    progress("Comparing buckets", 0, total)
-    largest, unequal = 0.0, []
-    for done, (name, ours, plain) in enumerate(_comparisons(rig), start=1):
-        if ours.tobytes() != plain.tobytes():
-            if (error := relative_error(ours, plain)) > _LARGEST_ROUNDING:
-                raise Disagreement(
-                    f"the program {name} disagrees with plain decoding by {error:.0%}, so this "
-                    "back end cannot be trusted here; please report it with `engine selftest`"
-                )
-            unequal.append(name)
-            largest = max(largest, float(np.abs(ours - plain).max()))
-        progress("Comparing buckets", done, total)
-    return Equality("bounded" if unequal else "token-equal", largest, unequal)
+    buckets = (*rig.spec.buckets, *rig.spec.mixed_buckets)
+    progress("Comparing buckets", 0, len(buckets))
+    texts, differences = _Texts(rig), dict[str, float]()
+    for done, bucket in enumerate(buckets, start=1):
+        for ours, plain in (_mixed if bucket.prompt else _decoded)(rig, bucket, texts):
+            if not np.array_equal(ours.view(np.uint32), plain.view(np.uint32)):
+                largest = differences.get(bucket.name, 0.0)
+                differences[bucket.name] = max(largest, _rounding(bucket.name, ours, plain))
+        progress("Comparing buckets", done, len(buckets))
+    promise: Promise = "bounded" if differences else "token-equal"
+    return Equality(promise, max(differences.values(), default=0.0), [*differences])
 
 
-def _comparisons(rig: Rig) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
-    """Each program's name, its logits, and plain decoding's for the same positions."""
-    spec = rig.spec
-    prompts = _start_slots(rig)
-    plain = [rig.plain(slot, spec.ks[-1] + 1) for slot in range(min(2, spec.slots))]
-    if not all(np.isfinite(logits).all() for _, logits in plain):
-        raise Disagreement("the model gives logits that are not finite; its weights may be damaged")
+def _rounding(program: str, ours: np.ndarray, plain: np.ndarray) -> float:
+    if (error := relative_error(ours, plain)) > _LARGEST_ROUNDING:
+        raise Disagreement(
+            f"the program {program} disagrees with plain decoding by {error:.0%}, so this "
+            "back end cannot be trusted here; please report it with `engine selftest`"
+        )
+    return float(np.abs(ours - plain).max())
 
-    for bucket in spec.buckets:
-        lanes = []
-        for slot in range(bucket.batch):
-            rig.load(slot, prompts[slot % 2])
-            drafts = None if bucket.drafted else plain[slot % 2][0][: bucket.k].tolist()
-            lanes.append(Lane(slot, drafts=drafts))
-        results, logits = rig.round(bucket, lanes), rig.logits()
-        # Past a draft that was refused, a row no longer continues plain decoding's text.
-        chained = np.maximum(results["emitted"] - results["leaf"], 1)
-        shared = chained if bucket.drafted else [None] * bucket.batch
-        ours = [logits[slot][:rows] for slot, rows in enumerate(shared)]
-        theirs = [plain[slot % 2][1][: len(rows)] for slot, rows in enumerate(ours)]
-        if depth := results[0]["leaves"]:
-            ours.append(logits[0][depth + 1 :])
-            theirs.append(_leaves_as_chains(rig, prompts[0], depth))
-        yield bucket.name, np.concatenate(ours), np.concatenate(theirs)
 
-    tokens, continued = plain[0]
-    longer = np.concatenate([prompts[0], tokens[:-1]])
-    for bucket in spec.mixed_buckets:
-        # The first slot reads the end of its text again, beside a request that decodes.
-        start = max(0, len(longer) - 1 - bucket.prompt)
-        rig.load(0, longer, drafting=False)
-        rig.states.rewind(0, longer[: start + 1])
-        lanes = [Lane(0, piece=Piece(Task.DECODE, start, longer[start:-1]))]
-        if spec.slots > 1:
-            rig.load(1, prompts[1])
-            lanes.append(Lane(1))
-        rig.round(bucket, lanes)
-        ours = [rows[0] for rows in rig.logits()[: len(lanes)]]
-        theirs = [continued[-1], plain[-1][1][0]][: len(lanes)]
-        yield bucket.name, np.stack(ours), np.stack(theirs)
+class _Texts:
+    """Gives even and odd slots two prompts whose rounds cross a page's edge and a split's."""
+
+    def __init__(self, rig: Rig) -> None:
+        spec, random = rig.spec, np.random.default_rng(0)
+        length = max(1, min(SPLIT - 1, spec.max_context - spec.ks[-1] - 1))
+        shared = (length - 1) // PAGE * PAGE
+        self.prompts = random.integers(spec.vocab, size=(2, length), dtype=np.int32)
+        self.prompts[1, :shared] = self.prompts[0, :shared]
+        rig.start(0, self.prompts[0])
+        others = {slot: self.prompts[slot % 2] for slot in range(1, spec.slots)}
+        for slot in others if shared else ():
+            rig.runner.map_pages(slot, 0, rig.pages[0, : shared // PAGE].tolist())
+        for role in spec.models:
+            rig.fill_all(role, others, start=shared)
+        self.tokens, self.logits = list[np.ndarray](), list[np.ndarray]()  # of plain decoding
+        for slot in range(min(2, spec.slots)):
+            rig.load(slot, self.prompts[slot])
+            tokens, logits = rig.plain(slot, spec.ks[-1] + 1)
+            self.tokens.append(tokens)
+            self.logits.append(logits)
+        if not all(np.isfinite(logits).all() for logits in self.logits):
+            raise Disagreement(
+                "the model gives logits that are not finite; its weights may be damaged"
+            )
+
+
+def _decoded(rig: Rig, bucket: Bucket, texts: _Texts) -> _Pairs:
+    lanes = []
+    for slot in range(bucket.batch):
+        rig.load(slot, texts.prompts[slot % 2])
+        drafts = None if bucket.drafted else texts.tokens[slot % 2][: bucket.k].tolist()
+        lanes.append(Lane(slot, drafts=drafts))
+    results = rig.round(bucket, lanes)
+    # Past a draft that was refused, a row no longer continues plain decoding's text.
+    chained = np.maximum(results["emitted"] - results["leaf"], 1)
+    for lane, rows in enumerate((chained if bucket.drafted else results["depth"] + 1).tolist()):
+        yield rig.lane_logits(lane, rows), texts.logits[lane % 2][:rows]
+    if depth := int(results[0]["leaves"]):
+        leaves = rig.lane_logits(0, depth, first=depth + 1)
+        yield leaves, _leaves_as_chains(rig, texts.prompts[0], depth)
+
+
+def _mixed(rig: Rig, bucket: Bucket, texts: _Texts) -> _Pairs:
+    """Even slots read their text again, or its end, as far as the rows last. Slot 1 decodes."""
+    longer = np.concatenate([texts.prompts[0], texts.tokens[0][:-1]])
+    start = max(0, len(longer) - 1 - bucket.prompt)
+    readers = range(0, rig.spec.slots, 2)[: max(1, bucket.prompt // len(longer))]
+    for slot in readers:
+        rig.load(slot, longer, drafting=False)
+        rig.states.rewind(slot, longer[: start + 1])
+    lanes = [Lane(slot, piece=Piece(Task.DECODE, start, longer[start:-1])) for slot in readers]
+    expected = [texts.logits[0][-1:]] * len(readers)
+    if rig.spec.slots > 1:
+        rig.load(1, texts.prompts[1])
+        lanes.append(Lane(1))
+        expected.append(texts.logits[1][:1])
+    rig.round(bucket, lanes)
+    for lane, plain in enumerate(expected):
+        yield rig.lane_logits(lane, 1), plain
 
 
 def _leaves_as_chains(rig: Rig, prompt: np.ndarray, depth: int) -> np.ndarray:
@@ -104,24 +132,6 @@ def _leaves_as_chains(rig: Rig, prompt: np.ndarray, depth: int) -> np.ndarray:
         rig.round(rig.spec.fitter()(1, depth, 0), [Lane(0, drafts=[*tokens[:place], leaf])])
         logits.append(rig.logits()[0][-1])
     return np.stack(logits)
-
-
-def _start_slots(rig: Rig) -> list[np.ndarray]:
-    """Gives even and odd slots two prompts whose rounds cross a page's edge and a split's."""
-    spec = rig.spec
-    length = max(1, min(SPLIT - 1, spec.max_context - spec.ks[-1] - 1))
-    shared = (length - 1) // PAGE * PAGE
-    first, second = np.random.default_rng(0).integers(spec.vocab, size=(2, length), dtype=np.int32)
-    second[:shared] = first[:shared]
-    rig.start(0, first)
-    for slot in range(1, spec.slots):
-        prompt = second if slot % 2 else first
-        if shared:
-            rig.runner.map_pages(slot, 0, rig.pages[0, : shared // PAGE].tolist())
-        for role in spec.models:
-            rig.fill(role, slot, prompt, start=shared)
-        rig.load(slot, prompt)
-    return [first, second]
 
 
 def first_logits(rig: Rig) -> list[np.ndarray]:
@@ -136,21 +146,21 @@ def first_logits(rig: Rig) -> list[np.ndarray]:
 
 
 def program_logits(rig: Rig) -> Iterator[tuple[str, np.ndarray]]:
-    """Logits from every program, on inputs that do not depend on what any of them says."""
+    """Logits from every program's first and last lanes, on inputs that none of them decides."""
     spec = rig.spec
     length = max(1, min(PAGE + 1, spec.max_context - spec.ks[-1] - 1))
     tokens = np.random.default_rng(2).integers(spec.vocab, size=length + MAX_K, dtype=np.int32)
     prompt, slots = tokens[:length], range(spec.slots)
-    for slot in slots:
-        rig.start(slot, prompt)
+    rig.start_all(dict.fromkeys(slots, prompt))
 
     def run(bucket: Bucket, **lane: Any) -> np.ndarray:
-        for slot in slots:
+        for slot in slots[: bucket.batch]:
             rig.load(slot, prompt)
-        rig.round(bucket, [Lane(slot, **lane) for slot in slots[: bucket.batch]])
+        results = rig.round(bucket, [Lane(slot, **lane) for slot in slots[: bucket.batch]])
+        ends = sorted({0, bucket.batch - 1})
         if lane.get("depth"):
-            return rig.device.read("draft.logits", bucket.batch)
-        return np.stack(rig.logits())
+            return np.concatenate([rig.device.read("draft.logits", 1, at) for at in ends])
+        return np.stack([rig.lane_logits(at, int(results[at]["depth"]) + 1) for at in ends])
 
     for bucket in (*spec.buckets, *spec.mixed_buckets):
         yield bucket.name, run(bucket, drafts=tokens[length : length + bucket.k])

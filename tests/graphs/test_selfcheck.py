@@ -5,9 +5,11 @@ import pytest
 from msgspec.structs import replace
 
 from graphs.backends import OTHER_BITS, cpu, no_progress
-from graphs.build.prepared import check_backend, prepare
-from graphs.build.selfcheck import check_equality
+from graphs.build.prepared import check_backend, open_rig, prepare
+from graphs.build.profiler import time_programs
+from graphs.build.selfcheck import CHECK_TOKENS, check_equality
 from graphs.errors import UserError
+from tests.checkpoints import build, write_checkpoint
 from tests.driving import rig_of
 
 
@@ -36,6 +38,32 @@ def test_one_wrong_bit_makes_the_promise_bounded(program, bundle, monkeypatch):
 def test_a_wrong_prefill_is_refused(bundle, monkeypatch):
     spoil(monkeypatch, "prefill-target-16", np.negative)
     with rig_of(bundle) as rig, pytest.raises(UserError, match="prefill-target-16 disagrees"):
+        check_equality(rig, no_progress)
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory, draft):
+    folder = tmp_path_factory.mktemp("wide")
+    target = write_checkpoint(folder / "target", max_position_embeddings=1024)
+    options = {"batch": (1, 64), "k": (0, 1), "prefill": (16, 1024), "max_context": 1024}
+    return prepare(build(target, folder / "bundle", draft, **options), 1).recipe
+
+
+def test_many_slots_are_checked_in_few_launches_and_timed_in_few_pages(wide, monkeypatch):
+    replay, launches = cpu.CpuDevice.replay, []
+    monkeypatch.setattr(cpu.CpuDevice, "replay", lambda *given: launches.append(replay(*given)))
+    with open_rig(cpu, wide, CHECK_TOKENS, 1) as rig:
+        assert check_equality(rig, no_progress).promise == "token-equal"
+        assert len(launches) < 32 and rig.runner.pages == 63 * 18 + 64
+        assert "prefill-target-1024" in time_programs(rig, no_progress, least_sweeps=1)
+
+
+@pytest.mark.parametrize(("program", "row"), [("round-b64-k1", 127), ("prefill-target-1024", 2)])
+def test_a_fault_far_down_a_wide_program_is_refused(program, row, wide, monkeypatch):
+    """Among the other rows it would pass for rounding. The piece's lies past its first 512."""
+    spoil(monkeypatch, program, lambda x: np.where(np.arange(len(x))[:, None] == row, 0, x))
+    refused = pytest.raises(UserError, match=f"{program} disagrees")
+    with open_rig(cpu, wide, CHECK_TOKENS, 1) as rig, refused:
         check_equality(rig, no_progress)
 
 

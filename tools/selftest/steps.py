@@ -197,7 +197,7 @@ def _build(subject: Subject, harness: Harness) -> Figures:
 
 def _time(subject: Subject, harness: Harness, stored: bool = True) -> Figures:
     """One that would fill the disk is not `stored`. It is tuned and timed, but not checked."""
-    spec, tokens = subject.spec, profiler.rig_tokens(subject.spec.chunk_sizes)
+    spec, tokens = subject.spec, profiler.PROFILE_TOKENS
     ready = prepared(harness, subject) if stored else None
     recipe = ready.recipe if ready else harness.recipe(subject)
     tuning = ready.check.tuning if ready else harness.backend.tune(recipe, no_progress)
@@ -235,7 +235,7 @@ def _watch_memory(subject: Subject, harness: Harness) -> Figures:
         raise Skipped("the host's free memory moves for many reasons")
     spec, backend, recipe = subject.spec, harness.backend, prepared(harness, subject).recipe
     before = backend.free_memory()
-    with open_rig(backend, recipe, profiler.rig_tokens(spec.chunk_sizes), harness.threads) as rig:
+    with open_rig(backend, recipe, profiler.PROFILE_TOKENS, harness.threads) as rig:
         declared = sum(weight.nbytes for weight in all_weights(spec).values())
         declared += working_bytes(spec) + pool_bytes(spec, rig.runner.pages)
         loaded = before - backend.free_memory()

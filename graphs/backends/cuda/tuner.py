@@ -57,7 +57,7 @@ def tune(
 
 
 def pool_pages(spec: Spec) -> int:
-    return rig_pages(spec, max(_CONTEXT + MAX_K + 1, spec.chunk_sizes[-1]))
+    return rig_pages(spec, _CONTEXT + MAX_K + 1)
 
 
 def _sites(launches: Launches) -> dict[str, tuple[str, list[str]]]:
@@ -86,10 +86,10 @@ class _Probe:
     def __init__(self, rig: Rig, clock: Callable[[], float]) -> None:
         spec, self._rig, self._clock = rig.spec, rig, clock
         length = max(1, min(_CONTEXT, spec.max_context - spec.ks[-1] - 1))
-        self._tokens = np.random.default_rng(0).integers(spec.vocab, size=2048, dtype=np.int32)
+        most = max(2048, spec.chunk_sizes[-1])
+        self._tokens = np.random.default_rng(0).integers(spec.vocab, size=most, dtype=np.int32)
         self._prompt = self._tokens[:length]
-        for slot in range(spec.slots):
-            rig.start(slot, self._prompt)
+        rig.start_all(dict.fromkeys(range(spec.slots), self._prompt))
         buckets = (*spec.buckets, *spec.mixed_buckets)
         self._starts = {one.name: partial(self._catch_up, one) for one in spec.chunks}
         self._starts |= {one.name: partial(self._round, one) for one in buckets}
