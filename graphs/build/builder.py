@@ -14,6 +14,7 @@ from graphs.build.prepared import pool_pages, prepare
 from graphs.bundle import source as bundles
 from graphs.bundle.derived import ensure_derived, origin_here
 from graphs.bundle.inputs import Input, write_inputs
+from graphs.bundle.integrity import trust_source
 from graphs.bundle.source import Bundle
 from graphs.checkpoints.checkpoint import Checkpoint, describe
 from graphs.checkpoints.hub import find_adapter, find_checkpoint
@@ -91,7 +92,7 @@ class Build:
             if self.checkpoints.keys() != self.locations.keys():
                 self.spec = self._open(download=True)
                 self._require_room(out.parent)
-            bundle = self._store(stage, progress)
+            bundle = self._store(stage, threads, progress)
             if self.runs_here:
                 prepare(bundle, threads, progress)
                 if calibrate:
@@ -153,7 +154,7 @@ class Build:
                 sizes.append((location.folder, max(0, missing)))
         require_space(sizes)
 
-    def _store(self, stage: Path, progress: Progress) -> Bundle:
+    def _store(self, stage: Path, threads: int, progress: Progress) -> Bundle:
         weights = all_weights(self.spec)
         checkpoints = {str(role): one for role, one in self.checkpoints.items()}
 
@@ -163,7 +164,7 @@ class Build:
                 return self.pairing.fetch(checkpoint, name, weights[name])
             return checkpoint.fetch(weights[name])
 
-        bundles.write_weights(stage, self.spec, fetch, progress)
+        bundles.write_weights(stage, self.spec, fetch, progress, threads)
         (stage / "source" / TOKENIZER).write_bytes(self.tokenizer.to_str().encode())
         inputs = {
             role: Input(
@@ -176,7 +177,8 @@ class Build:
             for role, model in self._models().items()
         }
         write_inputs(stage, inputs)
-        return bundles.seal(stage, self.backend_name, self.spec, self.text)
+        trust_source(bundle := bundles.seal(stage, self.backend_name, self.spec, self.text))
+        return bundle
 
 
 def refuse_to_overwrite(out: Path) -> None:

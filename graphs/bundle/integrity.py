@@ -9,7 +9,7 @@ import xxhash
 
 from graphs import host
 from graphs.bundle.source import Bundle
-from graphs.storage import stamp
+from graphs.storage import digest, stamp
 
 Checksums = dict[str, str]  # by file
 _PIECE = 64 << 20  # what one thread takes. Stored checksums depend on it
@@ -39,21 +39,37 @@ def _hash_piece(path: Path, start: int) -> bytes:
 
 
 def check_source(bundle: Bundle, expected: Checksums | None = None) -> Checksums:
-    """Reads all of it. The manifest's hashes decide, unless the `expected` checksums are met."""
+    """Reads all of it. The manifest's hashes decide, unless its checksums are known ones."""
     marker = _marker(bundle)
     found = checksums(bundle.source_folder, bundle.manifest.source.files)
-    if found != expected:
+    if found != expected and not _holds(marker, found):
         bundle.verify()
-    with contextlib.suppress(OSError):  # with no cache to write to, every start reads it
-        marker.parent.mkdir(parents=True, exist_ok=True)
-        marker.touch()
+    _mark(marker, found)
     return found
+
+
+def trust_source(bundle: Bundle) -> None:
+    """For one that was sealed a moment ago, so that its SHA-256s are not taken twice."""
+    _mark(_marker(bundle), checksums(bundle.source_folder, bundle.manifest.source.files))
 
 
 def check_source_if_touched(bundle: Bundle, expected: Checksums) -> None:
     """For a start that may never read the source's weights, and would read twice as much."""
     if not _marker(bundle).exists():
         check_source(bundle, expected)
+
+
+def _mark(marker: Path, found: Checksums) -> None:
+    with contextlib.suppress(OSError):  # with no cache to write to, every start reads it
+        marker.parent.mkdir(parents=True, exist_ok=True)
+        marker.write_text(digest(found))
+
+
+def _holds(marker: Path, found: Checksums) -> bool:
+    try:
+        return marker.read_bytes() == digest(found).encode()
+    except OSError:
+        return False
 
 
 def _marker(bundle: Bundle) -> Path:

@@ -2,7 +2,10 @@
 
 import functools
 import hashlib
+import itertools
 from collections import defaultdict
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from pathlib import Path
 
@@ -11,12 +14,12 @@ import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
+from graphs import host
 from graphs.backends import Progress
 from graphs.bundle.upgrade import FORMAT_VERSION, upgrade
 from graphs.checkpoints.text_settings import TextSettings
 from graphs.checkpoints.tokenizer import TOKENIZER
 from graphs.errors import UserError
-from graphs.memory import weight_bytes
 from graphs.models.quantize import Stored, float_type
 from graphs.models.weights import WeightSource
 from graphs.spec import Spec
@@ -35,6 +38,7 @@ RELEASE = "release.json"  # a bundle that has one is a release, and is never wri
 RELEASE_ID = "release.id"  # the hash of that file's bytes
 ENTRIES = {MANIFEST, "source", "derived", "measured"}
 _STORED_TYPES = {"F16": "<f2", "F32": "<f4", "I8": "i1", "U8": "u1"}
+_SHARD_COPIES = 4  # that converting one may hold at a time, at most
 _REMEDY = "copy the bundle again, or delete it and run `engine build`"
 
 
@@ -154,22 +158,44 @@ def _map_tensors(path: Path) -> dict[str, np.ndarray]:
     }
 
 
-def write_weights(folder: Path, spec: Spec, weights: WeightSource, progress: Progress) -> None:
+def write_weights(
+    folder: Path, spec: Spec, weights: WeightSource, progress: Progress, threads: int = 1
+) -> None:
+    """Each thread holds one shard at a time, and there are only as many as memory has room for."""
+
+    def write(shard: str, names: Iterable[str]) -> int:
+        tensors = {}
+        for name in names:
+            tensors[name], scales = weights(name)
+            if scales is not None:
+                tensors[f"{name}.scales"] = scales
+        _save_tensors(tensors, folder / "source" / shard)
+        return sum(tensor.nbytes for tensor in tensors.values())
+
     for role, model in spec.models.items():
-        shards, done, total = defaultdict(list), 0, weight_bytes(role, model)
-        for name in model.weights(role):
-            shards[_shard(name)].append(name)
+        shards: dict[str, dict[str, int]] = defaultdict(dict)
+        for name, weight in model.weights(role).items():
+            shards[_shard(name)][name] = weight.nbytes
         (folder / "source" / role).mkdir(parents=True)
-        for shard, names in shards.items():
-            tensors = {}
-            for name in names:
-                tensors[name], scales = weights(name)
-                if scales is not None:
-                    tensors[f"{name}.scales"] = scales
-            # Written by us, so that a full disk is an OSError like any other.
-            (folder / "source" / shard).write_bytes(safetensors.numpy.save(tensors))
-            done += sum(tensor.nbytes for tensor in tensors.values())
-            progress(f"Storing the {role} as {model.format}", done, total)
+        sizes = [sum(shard.values()) for shard in shards.values()]
+        room = host.free_memory() // (_SHARD_COPIES * max(sizes, default=1))
+        pool = ThreadPoolExecutor(max(1, min(threads, room)))
+        try:
+            for done in itertools.accumulate(pool.map(write, shards, shards.values())):
+                progress(f"Storing the {role} as {model.format}", done, sum(sizes))
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def _save_tensors(tensors: dict[str, np.ndarray], path: Path) -> None:
+    path.touch()
+    mode = path.stat().st_mode  # the library leaves a file that only its owner may read
+    try:
+        safetensors.numpy.save_file(tensors, path)
+        path.chmod(mode)
+    except SafetensorError:
+        # Slower by two copies, but a full disk is then an OSError like any other.
+        path.write_bytes(safetensors.numpy.save(tensors))
 
 
 def seal(folder: Path, backend: str, spec: Spec, text: TextSettings) -> Bundle:

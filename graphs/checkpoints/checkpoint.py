@@ -115,7 +115,7 @@ class Checkpoint:
     def _floats(self, name: str, tensor: Tensor, rows: slice) -> np.ndarray:
         with np.errstate(all="ignore"):
             values = tensor.floats(rows)
-        if not np.isfinite(values).all():
+        if not _is_finite(values):
             raise UserError(f"{self.name}: {name} holds values that are not finite")
         return values
 
@@ -194,6 +194,13 @@ class Checkpoint:
                 f"{self.name}: {name} has the shape {tensor.shape}; "
                 f"config.json implies {origin.shape}"
             )
+
+
+def _is_finite(values: np.ndarray) -> bool:
+    if values.dtype.name != "bfloat16" or not values.size:
+        return bool(np.isfinite(values).all())
+    # NumPy would call a function for each. Read as integers, the faulty ones are a sign's largest.
+    return bool(values.view(np.int16).max() < 0x7F80 and values.view(np.uint16).max() < 0xFF80)
 
 
 def _equal(one: Tensor, other: Tensor) -> bool:

@@ -1,5 +1,6 @@
 """Measures what storing a checkpoint's tensors in our formats did to them."""
 
+import threading
 from collections import defaultdict
 from dataclasses import dataclass, field
 
@@ -30,20 +31,24 @@ class _Tally:
 class Conversions:
     def __init__(self) -> None:
         self._tallies: dict[tuple[str, Format], _Tally] = defaultdict(_Tally)
+        self._lock = threading.Lock()  # layers are converted side by side
 
     def add(
         self, name: str, tensor: Tensor, rows: slice, exact: np.ndarray, ours: Stored, to: Format
     ) -> None:
-        tally = self._tallies[tensor.kind, to]
-        tally.names.add(name)
-        tally.size += _squares(exact)
-        tally.error += _squares(dequantize(ours, to, exact.shape[-1]) - exact)
-        if isinstance(tensor, Merged):
-            tally.change += _squares(tensor.change(rows))
+        size, error = _squares(exact), _squares(dequantize(ours, to, exact.shape[-1]) - exact)
+        change = _squares(tensor.change(rows)) if isinstance(tensor, Merged) else 0.0
+        with self._lock:
+            tally = self._tallies[tensor.kind, to]
+            tally.names.add(name)
+            tally.size += size
+            tally.error += error
+            tally.change += change
 
     def lines(self) -> list[str]:
         """An error is the root of its mean square, over that of the weights."""
-        return [f"{kind} as {to}, {one.outcome()}" for (kind, to), one in self._tallies.items()]
+        tallies = self._tallies.items()
+        return sorted(f"{kind} as {to}, {one.outcome()}" for (kind, to), one in tallies)
 
 
 def _squares(values: np.ndarray) -> float:

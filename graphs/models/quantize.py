@@ -10,7 +10,7 @@ Format = Literal["bf16", "fp16", "fp32", "int8", "int4"]
 _FLOATS = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 GROUPS = {"int8": 64, "int4": 32}  # inputs that share a scale
 _BITS = {"bf16": 16, "fp16": 16, "fp32": 32, "int8": 8, "int4": 4}
-_BLOCK = 1 << 19  # weights quantised at once: the temporaries then stay in cache
+_BLOCK = 1 << 18  # weights quantised at once: the temporaries then stay in cache
 
 
 class Stored(NamedTuple):
@@ -98,25 +98,39 @@ def dequantize(stored: Stored, format: Format, inputs: int) -> np.ndarray:
 
 
 def _grouped(rows: np.ndarray, group: int) -> np.ndarray:
-    padded = np.pad(rows.astype(np.float32), ((0, 0), (0, -rows.shape[1] % group)))
-    return padded.reshape(len(rows), -1, group)
+    """A copy, which its converter overwrites."""
+    floats = rows.astype(np.float32, order="C")
+    if padding := -rows.shape[1] % group:
+        floats = np.pad(floats, ((0, 0), (0, padding)))
+    return floats.reshape(len(rows), -1, group)
+
+
+def _of_each(reduction: np.ufunc, groups: np.ndarray) -> np.ndarray:
+    """For runs this short, `reduceat` is much quicker than a reduction along an axis."""
+    starts = np.arange(0, groups.size, groups.shape[-1])
+    return reduction.reduceat(groups.reshape(-1), starts).reshape(groups.shape[:-1])
 
 
 def _levels(groups: np.ndarray, scales: np.ndarray, low: int, high: int) -> np.ndarray:
     """Rounds against the scale as it is stored, so that the scale's own rounding costs nothing."""
     divisors = np.where(scales == 0, np.float32(1), scales.astype(np.float32))
-    return np.asarray(np.clip(np.rint(groups / divisors[..., None]), low, high), np.int8)
+    np.rint(np.divide(groups, divisors[..., None], out=groups), out=groups)
+    if groups.min() < low or groups.max() > high:  # looking costs half as much as clipping
+        np.clip(groups, low, high, out=groups)
+    return groups.astype(np.int8)
 
 
 def _to_int8(groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    scales = (np.abs(groups).max(axis=-1) / 127).astype(np.float16)
+    # Magnitudes are in the order of their bits, and integers are compared faster.
+    largest = _of_each(np.maximum, np.abs(groups).view(np.int32)).view(np.float32)
+    scales = (largest / 127).astype(np.float16)
     return _levels(groups, scales, -127, 127), scales
 
 
 def _to_int4(groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     # There are eight negative levels and seven positive. A signed scale gives the longer side
     # to the group's largest weight.
-    low, high = groups.min(axis=-1), groups.max(axis=-1)
+    low, high = _of_each(np.minimum, groups), _of_each(np.maximum, groups)
     scales = (np.where(-low > high, low, high) / -8).astype(np.float16)
     return _nibbles(_levels(groups, scales, -8, 7)), scales
 

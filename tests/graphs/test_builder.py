@@ -16,7 +16,7 @@ from graphs.bundle.source import Bundle, is_bundle
 from graphs.errors import UserError
 from graphs.memory import page_bytes
 from graphs.sampling import Sampling
-from tests.checkpoints import CONFIG, SMALL, build, byte_tokenizer, write_checkpoint
+from tests.checkpoints import CONFIG, SMALL, build, byte_tokenizer, to_bf16, write_checkpoint
 from tests.driving import generate, make_core
 
 
@@ -101,6 +101,26 @@ def test_heads_may_be_padded_differently(sizes, tmp_path):
     tokens = generate(core, requests)
     assert tokens == generate(make_core(bundle), requests)
     assert sizes[0] - 20 < max(tokens[1]) < sizes[0] and core.counters.accepted[0]
+
+
+@pytest.mark.parametrize("value", [np.inf, -np.inf, np.nan, -np.nan])
+def test_bf16_that_is_not_finite_is_refused_whatever_its_sign(value, tmp_path):
+    def edit(tensors):
+        tensors["lm_head.weight"][3, 5] = value
+        to_bf16(tensors)
+
+    with pytest.raises(UserError, match="holds values that are not finite"):
+        build(write_checkpoint(tmp_path / "model", edit=edit), tmp_path / "bundle")
+
+
+def test_threads_store_the_same_source_which_is_hashed_once(target, tmp_path, monkeypatch):
+    alone, hashed, hash_file = build(target, tmp_path / "alone"), [], storage.hash_file
+    monkeypatch.setattr(storage, "hash_file", lambda path: hashed.append(path) or hash_file(path))
+    bundle = Build(str(target), SMALL).write(tmp_path / "together", threads=2)
+    assert bundle.manifest.id == alone.manifest.id
+    assert [path.name for path in hashed].count("embed.safetensors") == 1
+    files = (bundle.source_folder / name for name in bundle.manifest.source.files)
+    assert len({file.stat().st_mode for file in files}) == 1
 
 
 def test_the_id_follows_the_source_alone(target, tmp_path):

@@ -17,6 +17,16 @@ def test_a_weight_comes_back_within_a_step_of_its_group(format, levels):
     assert stored.values.nbytes + stored.scales.nbytes == stored_bytes(matrix.shape, format)
 
 
+@pytest.mark.parametrize("size", [1, 1e-3, 2e-5, 1e-8])
+def test_int8_is_the_nearest_level_even_where_a_scale_has_few_bits(size):
+    matrix = size * np.random.default_rng(0).standard_normal((4100, 64), np.float32)
+    before, stored = matrix.copy(), quantize(matrix, "int8")
+    scales = (np.abs(before).max(axis=1, keepdims=True) / 127).astype(np.float16)
+    levels = np.clip(np.rint(before / np.where(scales, scales, 1)), -127, 127)
+    assert (stored.scales == scales).all() and (stored.values == levels).all()
+    assert (matrix == before).all()
+
+
 def test_int4_is_stored_as_the_format_says():
     stored = quantize(np.array([[-8, 7, 0, 1] + [0] * 28], np.float32), "int4")
     assert (stored.values[0, :3].tolist(), stored.scales.tolist()) == ([0xF0, 0x98, 0x88], [[1.0]])
