@@ -14,7 +14,7 @@ from engine.core.messages import DraftPrefill, Limits
 from graphs import host
 from graphs.bundle.source import Bundle
 from graphs.models.quantize import Format
-from graphs.spec import Numerics
+from graphs.spec import KvFormat, Numerics
 from graphs.storage import require_writable, write_record
 
 Command = Callable[..., Any]
@@ -158,11 +158,12 @@ build_flags = stacked(
     option("--arch", str, metavar="sm_90", help="Build for a GPU that is not in this machine."),
     option("--weights", _FORMATS, help="[default: what the checkpoint holds]"),
     option("--draft-weights", _FORMATS, help="[default: int8 on a CPU]"),
-    list_option("--batch", help="Batch sizes.  [default: 1,2,4,8]"),
+    list_option("--batch", help="Batch sizes.  [default: 1,2,4,8; on a GPU, up to 256]"),
     list_option("--k", help="Draft depths; 0 is always built.  [default: 0,1,2,3,5]"),
     list_option("--tree", help="Sizes of trees, in drafts: even numbers.  [default: none]"),
-    list_option("--prefill", help="Prefill chunk sizes.  [default: 16,64, and 256 on a GPU]"),
-    option("--max-context", int, help="[default: the model's, up to 8192]"),
+    list_option("--prefill", help="Prefill chunk sizes.  [default: 16,64; on a GPU, up to 4096]"),
+    option("--max-context", int, help="[default: the model's, up to 8192, or 32768 on a GPU]"),
+    option("--kv", click.Choice(get_args(KvFormat)), help="fp8 is for a GPU.  [default: fp16]"),
     option(
         "--numerics",
         click.Choice(get_args(Numerics)),

@@ -94,6 +94,13 @@ class GpuBackend(Protocol):
     def tuning_pages(self, spec: Spec) -> int: ...
 
 
+@runtime_checkable
+class Sized(Protocol):
+    """A back end whose builds are sized by its memory."""
+
+    def card_bytes(self, arch: str | None) -> int: ...
+
+
 def is_drafts(name: str) -> bool:
     """Whether a weight, a buffer or a program is the draft model's."""
     return name.startswith(("draft.", "draft-", "prefill-draft-"))

@@ -6,18 +6,19 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from graphs.backends import get_backend, has_nvidia_gpu
+from graphs.backends import Sized, get_backend, has_nvidia_gpu
+from graphs.build.fit import Sizes, fit
 from graphs.build.public_drafters import resolve_drafter
 from graphs.drafters.drafter import Drafter
 from graphs.errors import UserError
 from graphs.models.model import Model
 from graphs.models.quantize import GROUPS, Format
 from graphs.program.buckets import Role
-from graphs.spec import DRAFTERS, Numerics, Spec
+from graphs.spec import DRAFTERS, KvFormat, Numerics, Spec
 from graphs.textfiles import read_text
 from plugins.records import MAX_K
 
-DEFAULT_CONTEXT = 8192
+DEFAULT_BATCHES, DEFAULT_CONTEXT = (1, 2, 4, 8), 8192
 AnyModel = TypeVar("AnyModel", bound=Model)
 _Filled = msgspec.Meta(min_length=1, max_length=16)
 _KEYWORDS = {kind.keyword: kind for kind in DRAFTERS if kind.keyword} | {"none": None}
@@ -30,7 +31,7 @@ class BuildOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     arch: str | None = None
     weights: Format | None = None
     draft_weights: Format | None = None
-    batch: Annotated[tuple[Annotated[int, msgspec.Meta(ge=1, le=256)], ...], _Filled] = (1, 2, 4, 8)
+    batch: Annotated[tuple[Annotated[int, msgspec.Meta(ge=1, le=256)], ...], _Filled] | None = None
     k: Annotated[tuple[Annotated[int, msgspec.Meta(ge=0, le=MAX_K)], ...], _Filled] = (
         0,
         1,
@@ -38,10 +39,11 @@ class BuildOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         3,
         5,
     )
-    prefill: Annotated[tuple[Annotated[int, msgspec.Meta(ge=1, le=2048)], ...], _Filled] | None = (
+    prefill: Annotated[tuple[Annotated[int, msgspec.Meta(ge=1, le=8192)], ...], _Filled] | None = (
         None
     )
     max_context: Annotated[int, msgspec.Meta(ge=2)] | None = None
+    kv: KvFormat = "fp16"
     numerics: Numerics = "exact"
     tree: tuple[Annotated[int, msgspec.Meta(ge=2, le=2 * MAX_K, multiple_of=2)], ...] = ()
 
@@ -107,7 +109,21 @@ def make_spec(options: BuildOptions, target: Model, draft: Model | None = None) 
         raise UserError(
             f"--numerics fast lets cuBLAS compete, which the {name} back end never uses"
         )
-    context = _context(options.max_context, target_model)
+    if options.kv != "fp16":
+        _require_fp8_kv(name, options.arch)
+
+    def make(usual: Sizes) -> Spec:
+        return _sized(options, target_model, draft_model, usual)
+
+    if isinstance(backend, Sized):
+        return fit(make, backend.card_bytes(options.arch))
+    return make(Sizes(DEFAULT_BATCHES, backend.CHUNK_SIZES, DEFAULT_CONTEXT))
+
+
+def _sized(
+    options: BuildOptions, target_model: Model, draft_model: Drafter | None, usual: Sizes
+) -> Spec:
+    context = _context(options.max_context, target_model, usual.context)
     trees = _tree_depths(options.tree, draft_model)
     ks = tuple(sorted({*_depths(options.k, draft_model), *trees}))
     if context < (least := ks[-1] + 2):
@@ -115,20 +131,28 @@ def make_spec(options: BuildOptions, target: Model, draft: Model | None = None) 
             f"a round at K={ks[-1]} needs a context of {least} tokens, and this one is "
             f"{context}; raise --max-context or lower --k"
         )
-    chunk_sizes = {min(size, context) for size in options.prefill or backend.CHUNK_SIZES}
+    chunk_sizes = {min(size, context) for size in options.prefill or usual.chunk_sizes}
     spec = Spec(
         target=target_model,
         draft=draft_model,
-        batches=tuple(sorted(set(options.batch))),
+        batches=tuple(sorted(set(options.batch or usual.batches))),
         ks=ks,
         chunk_sizes=tuple(sorted(chunk_sizes)),
         max_context=context,
         numerics=options.numerics,
         trees=trees,
+        kv=options.kv,
     )
     if unfit := {*trees} - {bucket.k for bucket in spec.tree_buckets}:
         raise UserError(f"--tree {2 * min(unfit)} needs more rows; raise --prefill or --batch")
     return spec
+
+
+def _require_fp8_kv(backend: str, arch: str | None) -> None:
+    if backend not in ("cuda", "reference"):
+        raise UserError(f"--kv fp8 is for the cuda back end, and this is {backend}")
+    if backend == "cuda" and int((arch := get_backend(backend).target(arch))[3:]) < 89:
+        raise UserError(f"--kv fp8 needs sm_89 or later (an RTX 40 or an H100), not {arch}")
 
 
 def _drafter(options: BuildOptions, target: Model, draft: Model | None) -> Drafter | None:
@@ -143,6 +167,8 @@ def _in_formats(
     model: AnyModel, asked: Format | None, usual: Format | None, known: tuple[Format, ...]
 ) -> AnyModel:
     """Unless another is asked for, a quantised checkpoint keeps each tensor's own, if it can."""
+    if not asked and ("fp8" not in known) and "int8" in known:
+        model = model.with_format_replaced("fp8", "int8")
     held = {model.format, *model.formats.values()}
     if asked or held.isdisjoint(GROUPS):
         return model.in_format(asked or usual or model.format)
@@ -166,7 +192,7 @@ def _depths(asked: tuple[int, ...], draft: Drafter | None) -> tuple[int, ...]:
     return tuple(sorted({0, *(min(depth, draft.deepest) for depth in (*asked, *usual))}))
 
 
-def _context(asked: int | None, target: Model) -> int:
+def _context(asked: int | None, target: Model, usual: int) -> int:
     """A draft past its own trained context only guesses worse, so that sets no limit."""
     limit = target.architecture.context
     if asked is not None and asked > limit:
@@ -174,4 +200,4 @@ def _context(asked: int | None, target: Model) -> int:
             f"--max-context is at most {limit}: "
             f"that is the max_position_embeddings of {target.name}"
         )
-    return asked or min(DEFAULT_CONTEXT, limit)
+    return asked or min(usual, limit)

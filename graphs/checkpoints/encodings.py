@@ -7,7 +7,7 @@ import numpy as np
 
 from graphs.checkpoints.tensors import ALL, Shape, Tensor, count_rows
 from graphs.errors import UserError
-from graphs.models.quantize import GROUPS, Format, Levels, exact_format
+from graphs.models.quantize import FP8_UNIT, GROUPS, Format, Levels, exact_format, holds
 
 Rows = Callable[[slice], np.ndarray]
 _FP4 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel().astype(np.float32)
@@ -30,6 +30,12 @@ def require(tensor: Tensor, what: str, *shapes: Shape, kind: str | None = None) 
         raise UserError(f"its {what} is {tensor.kind} instead of {kind}")
     if shapes and tensor.shape not in shapes:
         raise UserError(f"its {what} has the shape {tensor.shape} instead of {shapes[0]}")
+
+
+def _fit_fp16(scales: np.ndarray) -> bool:
+    with np.errstate(over="ignore", invalid="ignore"):
+        lost = np.linalg.norm(scales - scales.astype(np.float16))
+    return bool(lost <= _SCALE_ERROR * np.linalg.norm(scales))
 
 
 class Grid:
@@ -91,10 +97,7 @@ class Integers(Tensor):
 
     @functools.cached_property
     def _scales_fit(self) -> bool:
-        scales = self._scales().astype(np.float32)
-        with np.errstate(over="ignore", invalid="ignore"):
-            lost = np.linalg.norm(scales - scales.astype(np.float16))
-        return bool(lost <= _SCALE_ERROR * np.linalg.norm(scales))
+        return _fit_fp16(self._scales().astype(np.float32))
 
     @property
     def format(self) -> Format:
@@ -138,15 +141,31 @@ class NarrowFloats(Tensor):
         self._exponents = scales.kind in ("U8", "F8_E8M0")
         self.kind = "FP8" if not self._packed else "MXFP4" if self._exponents else "NVFP4"
 
-    def floats(self, rows: slice) -> np.ndarray:
-        values = self._values.floats(rows)
+    def _row_scales(self, rows: slice) -> np.ndarray:
         scales = self._grid.of_rows(self._scales.floats(ALL), rows)
         if self._exponents:
             scales = np.ldexp(np.float32(1), scales.view(np.uint8).astype(np.int32) - 127)
+        return np.asarray(scales.astype(np.float32) * self._factor)
+
+    @functools.cached_property
+    def _is_our_fp8(self) -> bool:
+        if self._values.kind != "F8_E4M3" or not holds("fp8", 8, self._grid.group, self.shape[-1]):
+            return False
+        return _fit_fp16(FP8_UNIT * self._row_scales(ALL))
+
+    @property
+    def format(self) -> Format:
+        return "fp8" if self._is_our_fp8 else "int8"
+
+    def floats(self, rows: slice) -> np.ndarray:
+        values = self._values.floats(rows)
         values = _FP4[unpack(values, 4)] if self._packed else values.astype(np.float32)
-        return np.asarray(values * self._grid.spread(scales.astype(np.float32) * self._factor))
+        return np.asarray(values * self._grid.spread(self._row_scales(rows)))
 
     def levels(self, rows: slice) -> Levels | None:
+        if self._is_our_fp8:
+            values, scales = self._values.floats(rows).view(np.uint8), self._row_scales(rows)
+            return Levels(values, FP8_UNIT * scales, self._grid.group, 8, floats=True)
         return binary_levels(self.floats(rows)) if self.kind == "MXFP4" else None
 
 

@@ -50,6 +50,11 @@ class Model(msgspec.Struct, frozen=True):
         wider: dict[str, Format] = {head_weight(self.architecture): "int8"}
         return replace(self, format=format, formats=wider if format == "int4" else {})
 
+    def with_format_replaced(self, old: Format, new: Format) -> Self:
+        usual = new if self.format == old else self.format
+        each = {name: new if one == old else one for name, one in self.formats.items()}
+        return replace(self, format=usual, formats={n: f for n, f in each.items() if f != usual})
+
     def tensors(self) -> dict[str, Weight]:
         """What it takes from its checkpoint, before the matrices are given their formats."""
         return decoder_weights(self.architecture)

@@ -29,6 +29,7 @@ class Levels(NamedTuple):
     scales: np.ndarray  # [outputs, groups]
     group: int  # inputs that share a scale. A row's last group may be short
     bits: int  # every value fits in so many, with its sign
+    floats: bool = False  # whether the values are the bits of fp8 instead
 
 
 def float_type(format: str) -> np.dtype:
@@ -40,6 +41,8 @@ def float_type(format: str) -> np.dtype:
 
 def widest(formats: set[Format]) -> Format:
     """For tensors that are stacked in one matrix. Neither 16-bit float holds the other."""
+    if "fp8" in formats and len(formats) > 1:
+        formats = formats - {"fp8"} | {"int8"}
     return "fp32" if {"bf16", "fp16"} <= formats else max(formats, key=_BITS.__getitem__)
 
 
@@ -80,7 +83,7 @@ def holds(format: Format, bits: int, group: int, inputs: int) -> bool:
 def copy_levels(levels: Levels, format: Format) -> Stored | None:
     """None if the format cannot hold them. Only a scale may be rounded, to fp16."""
     inputs = levels.values.shape[1]
-    if not holds(format, levels.bits, levels.group, inputs):
+    if levels.floats != (format == "fp8") or not holds(format, levels.bits, levels.group, inputs):
         return None
     values = np.pad(levels.values, ((0, 0), (0, -inputs % GROUPS[format])))
     theirs = np.arange(0, inputs, GROUPS[format]) // levels.group

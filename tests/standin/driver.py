@@ -124,6 +124,11 @@ def cuMemGetInfo(free, total):
     free[0], total[0] = memory.capacity() - memory.device.used, memory.capacity()
 
 
+@api(POINTER(c_size_t), c_int)
+def cuDeviceTotalMem(total, device):
+    total[0] = memory.capacity()
+
+
 @api(Out, c_uint)
 def cuStreamCreate(out, flags):
     out[0] = _new(Stream())

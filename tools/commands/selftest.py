@@ -5,22 +5,25 @@ import re
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 from typing import get_args
 
 import click
+from msgspec.structs import replace
 
 from graphs.backends import NAMES, get_backend, has_nvidia_gpu
 from graphs.errors import UserError
 from graphs.storage import write_record
 from tools.flags import option, output_option, threads_flag
 from tools.selftest.goals import goals
-from tools.selftest.report import FORMAT_VERSION, Report, Status
-from tools.selftest.steps import Job, all_steps, is_brief
-from tools.selftest.supervisor import run_steps
+from tools.selftest.report import FORMAT_VERSION, Outcome, Report, Status
+from tools.selftest.steps import Job, all_steps, is_brief, is_untimed
+from tools.selftest.supervisor import run_side_by_side, run_steps
 
 _BRIEF_SECONDS, _LONG_SECONDS = 560, 1800
+_THREADS_TO_A_WORKER = 2
 _PACKAGES = r"(draftgraph|numpy|torch|triton|cuda.bindings|cupy|tensorrt(.rtx)?)(.cu(da)?\d+x?)?"
 
 
@@ -71,8 +74,7 @@ def selftest(
 
     report = Report(FORMAT_VERSION, backend, chosen.machine(), target, _versions(), False, 0, [])
     with tempfile.TemporaryDirectory(prefix="selftest-") as folder:
-        command = Job(backend, folder, threads, tiny, checkpoint).command
-        for outcome in run_steps(names, command, seconds, step_seconds=seconds / 2):
+        for outcome in _run(names, Job(backend, folder, threads, tiny, checkpoint), seconds):
             click.echo(f"{outcome.status:8}{outcome.seconds or 0:7.1f} s  {outcome.name}", err=True)
             if outcome.status == "failed":
                 click.echo(outcome.message, err=True)
@@ -90,6 +92,16 @@ def selftest(
     summary = ", ".join(f"{counts[one]} {one}" for one in get_args(Status))
     click.echo(f"{backend} on {report.machine}: {summary}. The report is in {json_path}.")
     return 0 if report.passed else 1
+
+
+def _run(names: list[str], job: Job, seconds: float) -> Iterator[Outcome]:
+    deadline, workers = time.monotonic() + seconds, job.threads // _THREADS_TO_A_WORKER
+    shared = list(filter(is_untimed, names)) if workers > 1 and not job.tiny else []
+    if shared:
+        command = replace(job, threads=_THREADS_TO_A_WORKER).command
+        yield from run_side_by_side(shared, command, seconds / 2, workers)
+    rest = [name for name in names if name not in shared]
+    yield from run_steps(rest, job.command, deadline - time.monotonic(), seconds / 2)
 
 
 def _has_tensorrt() -> bool:

@@ -37,15 +37,15 @@ class Harness:
                 self.backend.derive(recipe._replace(folder=stage), no_progress)
         return recipe
 
-    def rig(self, subject: Subject) -> contextlib.AbstractContextManager[Rig]:
-        recipe, tokens = self.recipe(subject), subject.spec.max_context
+    def rig(self, subject: Subject, tokens: int = 0) -> contextlib.AbstractContextManager[Rig]:
+        recipe, tokens = self.recipe(subject), tokens or subject.spec.max_context
         return open_rig(self.backend, recipe, tokens, self.threads, self._tuning)
 
     @contextlib.contextmanager
-    def with_oracle(self, subject: Subject) -> Iterator[tuple[Rig, Rig]]:
-        reference, tokens = get_backend("reference"), subject.spec.max_context
+    def with_oracle(self, subject: Subject, tokens: int = 0) -> Iterator[tuple[Rig, Rig]]:
+        reference, tokens = get_backend("reference"), tokens or subject.spec.max_context
         with (
-            self.rig(subject) as rig,
+            self.rig(subject, tokens) as rig,
             open_rig(reference, self.recipe(subject), tokens, 1) as oracle,
         ):
             yield rig, oracle

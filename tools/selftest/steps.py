@@ -19,16 +19,16 @@ from graphs.build.prepared import open_rig
 from graphs.build.selfcheck import relative_error
 from graphs.checkpoints.checkpoint import Checkpoint
 from graphs.memory import all_weights, pool_bytes, streamed_bytes, with_rope_tables, working_bytes
-from graphs.models.quantize import Format
 from graphs.program.buckets import MOST_SCORED
 from graphs.rig import ENDLESS, Lane, Rig
 from graphs.runner import Piece
 from graphs.spec import Spec
 from plugins.records import Task
-from tools.selftest import families, heads, models, suite
+from tools.selftest import families, heads, subjects, suite
 from tools.selftest.bundles import Stages, prepared
+from tools.selftest.extremes import compare_at_extremes
 from tools.selftest.harness import Harness, Subject
-from tools.selftest.models import LLAMA_1B, LLAMA_8B, TINY, first_layers, made_up, random_weights
+from tools.selftest.load import time_load
 from tools.selftest.report import Skipped
 from tools.selftest.rival import time_transformers
 from tools.selftest.serving import lengths, replay_ms, time_serving
@@ -39,6 +39,7 @@ Step = Callable[[Harness], Figures | None]
 _SLACK_BYTES = 1 << 30  # for modules, graphs, scratch and the allocator's rounding
 _NOISE_BYTES = 8 << 20  # free memory is the whole GPU's, and the driver uses some too
 _SANITIZER_SECONDS = 90
+_UNTIMED = ("checkpoint/", "suite/", "packing/", "extremes/")
 _SANITIZED = [
     suite.a_long_context_and_wide_matrices_agree_with_the_reference,
     suite.filters_keep_what_a_sort_would_keep,
@@ -72,44 +73,6 @@ class Job(msgspec.Struct, frozen=True):
         return [sys.executable, "-P", "-m", "tools.selftest.worker", job, *names]
 
 
-def _subjects(tiny: bool) -> list[Subject]:
-    if tiny:
-        return [made_up("tiny", TINY, models.tiny(layers=1), "bf16", (1,), (0, 1), (4,), 8)]
-    batches, ks, chunks = (1, 2, 4, 8), (0, 1, 3, 4), (16, 64, 256)
-    real = partial(made_up, batches=batches, ks=ks, chunk_sizes=chunks, max_context=8192)
-    pair = real("llama-3.1-8b", LLAMA_8B, LLAMA_1B)
-    return [
-        real("llama-3.2-1b", LLAMA_1B, None),
-        pair._replace(spec=replace(pair.spec, trees=(4,))),
-    ]
-
-
-def _variations(tiny: bool) -> list[Subject]:
-    """The smaller model again, with the options that change its kernels or their grids."""
-    spec = replace(_subjects(tiny)[0].spec, batches=(1,), draft=None)
-    spec = replace(spec, ks=(0, spec.ks[-1]), chunk_sizes=spec.chunk_sizes[-1:])
-    formats: tuple[Format, ...] = ("int4",) if tiny else ("int8", "int4")
-    specs = {str(f): replace(spec, target=replace(spec.target, format=f)) for f in formats}
-    if not tiny:
-        specs["fast-numerics"] = replace(spec, numerics="fast")
-        specs["batch-256"] = replace(spec, batches=(1, 64, 256), chunk_sizes=(256, 2048))
-    return [Subject(name, one, random_weights) for name, one in specs.items()]
-
-
-def _slices(tiny: bool) -> list[Subject]:
-    """Two layers in each float format: wide enough to pipeline, small enough for the reference."""
-    shape = models.tiny(layers=1) if tiny else first_layers(LLAMA_8B, 2)
-    formats: tuple[Format, ...] = ("fp16",) if tiny else ("bf16", "fp16", "fp32")
-    return [made_up(f"slice-{f}", shape, None, f, (8,), (0,), (64,), 288) for f in formats]
-
-
-def _packed() -> list[Subject]:
-    """Few slots, whose texts grow past a split, and many. Every row's logits are kept."""
-    pair = first_layers(LLAMA_8B, 2, vocab=4500), first_layers(LLAMA_1B, 1, vocab=4500)
-    real = partial(made_up, ks=(0, 4), chunk_sizes=(16, 256), max_context=600)
-    return [real(f"{slots}-slots", *pair, batches=(4, slots)) for slots in (8, 256)]
-
-
 def all_steps(tiny: bool, tensorrt: bool = False, checkpoint: str | None = None) -> dict[str, Step]:
     """The most telling come first, in case time runs out."""
 
@@ -117,21 +80,27 @@ def all_steps(tiny: bool, tensorrt: bool = False, checkpoint: str | None = None)
         kinds = {"build": _build, "timing": _time}
         return {f"{kind}/{subject.name}": partial(step, subject) for kind, step in kinds.items()}
 
-    subjects, slices = _subjects(tiny), _slices(tiny)
+    served, slices = subjects.served(tiny), subjects.slices(tiny)
     steps: dict[str, Step] = {f"suite/{check.__name__}": check for check in suite.CHECKS}
     left_out = _NEED_EQUAL_BITS + suite.NOT_ON_TENSORRT
     portable = {name: step for name, step in steps.items() if step not in left_out}
     steps["overlap/suite"] = _overlap
     if checkpoint:
         steps["checkpoint/reference"] = partial(_compare_checkpoint, checkpoint)
+    packed = [] if tiny else subjects.packed()
     packs = partial(suite.every_packing_gives_the_same_logit_bits, launches=60)
-    steps |= {f"packing/{one.name}": partial(packs, subject=one) for one in _packed() if not tiny}
-    for one in subjects:
+    steps |= {f"packing/{one.name}": partial(packs, subject=one) for one in packed}
+    for one in subjects.extreme(tiny):
+        steps[f"extremes/{one.name}"] = partial(compare_at_extremes, one)
+    for one in served:
         steps |= built(one) | {f"serving/{one.name}": partial(time_serving, one, 1 if tiny else 3)}
-    steps[f"memory/{subjects[0].name}"] = partial(_watch_memory, subjects[0])
+    steps[f"load/{served[-1].name}"] = partial(time_load, served[-1])
+    steps[f"memory/{served[0].name}"] = partial(_watch_memory, served[0])
+    for one in [] if tiny else subjects.quantised():
+        steps[f"timing/{one.name}"] = partial(_time, one, stored=False)
     for one in (
         *(heads.tiny_heads()[1:2] if tiny else heads.published_heads()),
-        *_variations(tiny),
+        *subjects.variations(tiny),
     ):
         steps |= built(one)
     for one in [] if tiny else map(families.published().__getitem__, families.TIMED):
@@ -141,15 +110,21 @@ def all_steps(tiny: bool, tensorrt: bool = False, checkpoint: str | None = None)
     filters = suite.filters_keep_what_a_sort_would_keep
     steps[f"filters/{slices[0].name}"] = partial(filters, subject=slices[0])
     steps["memory/compute-sanitizer"] = _sanitize
-    steps |= {f"transformers/{one.name}": partial(time_transformers, one) for one in subjects}
-    for name, step in (portable | built(subjects[0])).items() if tensorrt else ():
+    steps |= {f"transformers/{one.name}": partial(time_transformers, one) for one in served}
+    for name, step in (portable | built(served[0])).items() if tensorrt else ():
         steps[f"tensorrt/{name}"] = partial(_on_tensorrt, step)
     return steps
 
 
 def is_brief(name: str) -> bool:
     """Whether a step is among those that should together take under ten minutes."""
-    return name.startswith(("suite/", "checkpoint/", "packing/", "tensorrt/")) or "/llama-" in name
+    timed = "/llama-" in name and not name.startswith("transformers/")
+    return timed or name.startswith((*_UNTIMED, "tensorrt/"))
+
+
+def is_untimed(name: str) -> bool:
+    """Whether a step may share the machine with others."""
+    return name.startswith(_UNTIMED)
 
 
 def _on_tensorrt(step: Step, harness: Harness) -> Figures | None:

@@ -1,12 +1,14 @@
 """Gets an outcome for every step, whatever its worker does: fail, crash or hang."""
 
 import contextlib
+import itertools
 import os
 import select
 import signal
 import subprocess
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 
@@ -35,6 +37,19 @@ def run_steps(
                     break
     for name in left:
         yield Outcome(name, "failed", message="not run: the time was spent")
+
+
+def run_side_by_side(
+    names: list[str], command: Callable[[list[str]], list[str]], seconds: float, workers: int
+) -> list[Outcome]:
+    """For steps that time nothing. They spend most of their time compiling, on the host."""
+
+    def run(worker: int) -> list[Outcome]:
+        return list(run_steps(names[worker::workers], command, seconds, seconds))
+
+    with ThreadPoolExecutor(workers) as pool:
+        outcomes = itertools.chain(*pool.map(run, range(workers)))
+    return sorted(outcomes, key=lambda one: names.index(one.name))
 
 
 @contextlib.contextmanager

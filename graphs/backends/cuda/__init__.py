@@ -27,6 +27,8 @@ TOLERANCE: float | None = 0.08
 BASELINE: str | None = None
 # For modules, graphs and the allocator's rounding. Under 50 MB at Llama-3.2-1B's shape.
 DRIVER_BYTES = 128 << 20
+# Of a card that is in another machine.
+_LEAST_BYTES, _USUAL_BYTES = {"sm_90": 80 * 10**9, "sm_100": 180 * 10**9}, 24 * 10**9
 
 tune = tuner.tune
 tuning_pages = tuner.pool_pages
@@ -45,6 +47,14 @@ def target(arch: str | None) -> str:
             "use `--backend cpu`"
         )
     return arch
+
+
+def card_bytes(arch: str | None) -> int:
+    """All the memory of the GPU that a build is for. What is free would differ from run to run."""
+    gpu = driver.find_gpu()
+    if gpu and gpu.arch == target(arch):
+        return int(driver.call("cuDeviceTotalMem", gpu.handle))
+    return _LEAST_BYTES.get(target(arch), _USUAL_BYTES)
 
 
 def _is_too_old(arch: str) -> bool:

@@ -18,6 +18,7 @@ from graphs.backends.cuda.launches import Compiled, Kernel
 from graphs.errors import UserError
 
 _MOST_PROCESSES = 16
+_WORTH_A_PROCESS = 6  # kernels: importing Triton takes as long as compiling a few
 
 
 def compile_all(
@@ -26,7 +27,7 @@ def compile_all(
     """Writes `KEY.cubin` into `folder` for each kernel."""
     stage, compiled = f"Compiling kernels for {arch}", dict[str, Compiled]()
     progress(stage, 0, len(kernels))
-    count = min(host.default_threads(), _MOST_PROCESSES, len(kernels))
+    count = min(host.default_threads(), _MOST_PROCESSES, -(-len(kernels) // _WORTH_A_PROCESS))
     idle: SimpleQueue[_Child] = SimpleQueue()
 
     def compile_one(key: str) -> Compiled:

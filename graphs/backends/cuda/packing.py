@@ -1,9 +1,11 @@
 """Reorders quantised matrices into the blocks that `plugins/cuda/levels.py` describes."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from graphs import host
 from graphs.backends import Progress, Recipe
 from graphs.backends.cuda.tiling import TILE, ceil_div
 from graphs.memory import all_weights
@@ -13,6 +15,7 @@ from graphs.spec import Spec
 
 BLOCK = 128  # inputs
 _FOLDER = "packed"
+_MOST_PACKERS = 8  # each holds a few copies of its matrix
 
 
 def scales_of(name: str) -> str:
@@ -34,12 +37,16 @@ def padding_bytes(spec: Spec) -> int:
 def write_packed(recipe: Recipe, progress: Progress) -> None:
     """Float matrices are used as they are stored, so the derived set holds no copy of them."""
     weights = {n: w for n, w in all_weights(recipe.spec).items() if w.format in GROUPS}
-    for done, (name, weight) in enumerate(weights.items(), start=1):
+
+    def write(name: str) -> None:
         (recipe.folder / _FOLDER).mkdir(exist_ok=True)
-        packed = pack(weight, recipe.weights(name))
+        packed = pack(weights[name], recipe.weights(name))
         for part, array in zip((name, scales_of(name)), packed, strict=True):
             (recipe.folder / _FOLDER / part).write_bytes(array.data)
-        progress("Packing weights", done, len(weights))
+
+    with ThreadPoolExecutor(min(host.default_threads(), _MOST_PACKERS)) as packers:
+        for done, _ in enumerate(packers.map(write, weights), start=1):
+            progress("Packing weights", done, len(weights))
 
 
 def device_weights(recipe: Recipe) -> Iterator[tuple[str, np.ndarray]]:
@@ -57,8 +64,8 @@ def pack(weight: Weight, stored: Stored) -> tuple[np.ndarray, np.ndarray]:
     groups = BLOCK // GROUPS[weight.format]
     pairs = _blocks(stored.scales, groups, weight).view(np.uint32)
     if weight.format != "int4":
-        values = _blocks(stored.values, BLOCK, weight).view(np.uint8)
-        values = np.stack(np.split(values, groups, axis=-1), axis=-1)
+        low, high = np.split(_blocks(stored.values, BLOCK, weight).view(np.uint8), 2, axis=-1)
+        values = np.left_shift(high, 8, dtype=np.uint16) | low
     else:
         stacked = _blocks(stored.values, BLOCK // 2, weight).reshape(-1, groups, 16)
         a, b, c, d = stacked.swapaxes(0, 1)

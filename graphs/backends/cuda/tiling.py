@@ -43,37 +43,6 @@ def product(weight: Weight) -> Product:
     return Product(columns, ceil_div(inputs, span), span, ahead)
 
 
-class Pipeline(NamedTuple):
-    """How a program of a product walks its inputs. It should not change the bits."""
-
-    rows: int
-    step: int
-    stages: int
-    warps: int = 4
-    width: int = TILE
-    alone: bool = False  # whether it sums all the splits
-    resident: int = 1  # programs that must fit in an SM's registers together
-    groups: bool = True
-
-    @property
-    def name(self) -> str:
-        shape = f"{self.rows}x{self.width}-step{self.step}-stages{self.stages}-warps{self.warps}"
-        return shape + "-alone" * self.alone + "-r2" * (self.resident > 1) + "-mma" * (not self.groups)
-
-
-def height(count: int) -> int:
-    return min(2048, max(8, power_of_two(count)))
-
-
-def usual_pipeline(weight: Weight) -> Pipeline:
-    step = 64 if weight.format in ("fp16", "fp32") else 128
-    return Pipeline(16, step, 4, groups=weight.format == "bf16")
-
-
-def pipelines(weight: Weight, height: int, arch: str) -> list[Pipeline]:
-    return [usual_pipeline(weight)]
-
-
 def pair_tiles(pairs: int, experts: int) -> int:
     """The most that any routing needs. Each expert opens a tile with its first pair."""
     touched = min(pairs, experts)

@@ -16,15 +16,16 @@ import numpy as np
 from graphs.backends import OTHER_BITS, Progress, Recipe
 from graphs.backends.cuda.device import CudaDevice
 from graphs.backends.cuda.launches import LIBRARY, OVERLAP, Launches
-from graphs.program.buckets import MOST_SCORED, Bucket, Chunk
-from graphs.rig import Rig, rig_pages
-from graphs.runner import Piece, Runner, empty_plan
+from graphs.program.buckets import Bucket, Chunk
+from graphs.rig import ENDLESS, Rig, rig_pages
+from graphs.runner import Cursor, Piece, Runner, empty_plan
 from graphs.spec import Spec
 from plugins.records import MAX_K, Task
 
 SAMPLES = 7
+_ENOUGH_SECONDS = 0.04  # of samples, once there are two
 _CONTEXT = 200
-_READ_ROWS = 128  # of a launch that reads a prompt, the logits that are compared: the tallest tile
+_READ_ROWS = 8  # of logits, spread over a launch's. The check that follows compares them all
 _WORTH = 0.998  # a choice must be faster than this share of the best, or noise would decide
 
 # What to time, and how to read each thing that it computed.
@@ -35,25 +36,34 @@ def tune(
     recipe: Recipe, progress: Progress, clock: Callable[[], float] = time.perf_counter
 ) -> dict[str, str]:
     spec, pages = recipe.spec, pool_pages(recipe.spec)
-    with contextlib.closing(CudaDevice(recipe, pages, {})) as device:
+    with contextlib.closing(CudaDevice(recipe._replace(programs={}), pages, {})) as device:
         sites, tuning = _sites(device.launches), dict[str, str]()
         if not sites:
             return tuning
+        # Beside the defaults, which are slow for many rows, a site's own time would not show.
+        others = likely(device.launches)
+        device.retune(others, [one.name for one in spec.chunks])
         probe = _Probe(Rig(Runner(spec, device, pages)), clock)
         for done, (site, (program, choices)) in enumerate(sites.items()):
             progress("Tuning kernels", done, len(sites))
             trials = {}
             for choice in choices:
-                device.retune(tuning | {site: choice}, [program])
+                device.retune(others | {site: choice}, [program])
                 trials[choice] = probe.run(program)
             bits = trials[choices[0]][1]
             if other := [c for c, (_, found) in trials.items() if found != bits and c != LIBRARY]:
                 tuning[f"{site}{OTHER_BITS}"] = " ".join(other)
-            best = _fastest({c: seconds for c, (seconds, _) in trials.items() if c not in other})
-            if best != choices[0]:
-                tuning[site] = best
+            others[site] = _fastest({c: took for c, (took, _) in trials.items() if c not in other})
+            if others[site] != choices[0]:
+                tuning[site] = others[site]
         progress("Tuning kernels", len(sites), len(sites))
     return tuning
+
+
+def likely(launches: Launches) -> dict[str, str]:
+    """At each site, the first choice after the default."""
+    choices = {site: [c for c in own if c != LIBRARY] for site, own in launches.sites.items()}
+    return {site: own[1] for site, own in choices.items() if len(own) > 1}
 
 
 def pool_pages(spec: Spec) -> int:
@@ -88,42 +98,46 @@ class _Probe:
         length = max(1, min(_CONTEXT, spec.max_context - spec.ks[-1] - 1))
         most = max(2048, spec.chunk_sizes[-1])
         self._tokens = np.random.default_rng(0).integers(spec.vocab, size=most, dtype=np.int32)
-        self._prompt = self._tokens[:length]
-        rig.start_all(dict.fromkeys(range(spec.slots), self._prompt))
+        rig.start_all(dict.fromkeys(range(spec.slots), self._tokens[:length]))
+        self._requests = rig.device.read("requests", spec.slots)
+        rig.runner.copy_state(0, spec.snapshots[0])
         buckets = (*spec.buckets, *spec.mixed_buckets)
         self._starts = {one.name: partial(self._catch_up, one) for one in spec.chunks}
         self._starts |= {one.name: partial(self._round, one) for one in buckets}
 
-    def run(self, program: str) -> tuple[float, int]:
-        """Its median time, and a checksum of what it computed every time: a race may be rare."""
-        times, checksum = [], 0
-        for _ in range(SAMPLES):
+    def run(self, program: str) -> tuple[float, set[int]]:
+        """Its median time, and a checksum of what it computed each time: a race may be rare."""
+        times, checksums = list[float](), set[int]()
+        while len(times) < SAMPLES and (len(times) < 2 or sum(times) < _ENOUGH_SECONDS):
             replay, outputs = self._starts[program]()
             self._rig.runner.wait()
             start = self._clock()
             replay()
             self._rig.runner.wait()
             times.append(self._clock() - start)
-            for read in outputs:
-                checksum = zlib.crc32(read().data, checksum)
-        return float(np.median(times)), checksum
+            checksums.add(zlib.crc32(b"".join(read().tobytes() for read in outputs)))
+        return float(np.median(times)), checksums
 
     def _round(self, bucket: Bucket) -> _Run:
-        device, plan = self._rig.device, empty_plan(bucket.batch)
+        runner, device, plan = self._rig.runner, self._rig.device, empty_plan(bucket.batch)
         plan["slot"], plan["depth"] = np.arange(bucket.batch), bucket.k
         plan["hosted"], plan["drafts"] = not bucket.drafted, self._tokens[:MAX_K]
-        for slot in range(bucket.batch):
-            self._rig.load(slot, self._prompt)
+        device.write("requests", self._requests)
+        for slot in range(bucket.batch if runner.spec.states else 0):
+            runner.copy_state(runner.spec.snapshots[0], slot)
         device.write("plan", plan)
         replay: Callable[[], object] = partial(device.replay, bucket.name)
         samples = bucket.rows
-        if scored := min(bucket.prompt, MOST_SCORED):
-            # A scored piece passes through every product, the head too.
-            pieces = {0: Piece(Task.SCORE, 0, self._tokens[: scored + 1])}
-            replay = partial(self._rig.runner.launch, bucket, plan, pieces=pieces)
-            samples = min(scored, _READ_ROWS)
-        outputs = [partial(device.read, "target.logits", samples)]
-        outputs += [partial(device.read, "draft.logits", bucket.batch)] * bucket.drafted
+        if bucket.prompt:
+            # The last piece of a prompt, so that every row of it counts towards some logits.
+            text = self._tokens[: min(bucket.prompt, runner.spec.max_context - 1)]
+            runner.load(0, ENDLESS, Cursor(text, len(text)))
+            plan["depth"][:-1] = 0  # as its tiles were chosen for; the last lane keeps any drafter busy
+            pieces = {0: Piece(Task.DECODE, 0, text[:-1])}
+            replay, samples = partial(runner.launch, bucket, plan, pieces=pieces), bucket.batch
+        rows = np.unique(np.linspace(0, samples - 1, _READ_ROWS).astype(int)).tolist()
+        outputs = [partial(device.read, "target.logits", 1, row) for row in rows]
+        outputs += [partial(device.read, "draft.logits", 1, bucket.batch - 1)] * bucket.drafted
         return replay, outputs
 
     def _catch_up(self, chunk: Chunk) -> _Run:

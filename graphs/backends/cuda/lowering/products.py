@@ -2,7 +2,7 @@
 
 import math
 
-from graphs.backends.cuda import tiling
+from graphs.backends.cuda import pipelines, tiling
 from graphs.backends.cuda.launches import LIBRARY, Choice
 from graphs.backends.cuda.lowering.launching import Arguments, Launching, Pointer
 from graphs.backends.cuda.packing import scales_of
@@ -12,6 +12,13 @@ from graphs.models.quantize import GROUPS
 from graphs.models.weights import Weight
 from graphs.program import ops
 from plugins.records import Epilogue
+
+
+def _uses_warpgroups(weight: Weight) -> bool:
+    """Other formats are converted in registers, which Triton 3.6 overwrites while a pipelined
+    warpgroup product is still reading them.
+    """
+    return weight.format == "bf16"
 
 
 class Products(Launching):
@@ -141,23 +148,23 @@ class Products(Launching):
             "FORMAT": weight.format,
         }
         spare = self._spare_rows if op.count > self._spare_rows + self._spec.slots else 0
-        height = tiling.height(op.count - spare)
-        choices = self._product_choices(weight, height, arguments, library)
+        height, offered = pipelines.offered(weight, op.count - spare, self._arch)
+        choices = self._product_choices(weight, offered, arguments, library)
         kind = f"{weight.shape[0]}x{weight.shape[1]}-{weight.format}/{height}"
         self._add_tuned(
             kind, choices, (ceil_div(op.count, 16), tiles.columns, tiles.splits), arguments
         )
 
     def _product_choices(
-        self, weight: Weight, height: int, arguments: Arguments, library: bool
+        self, weight: Weight, offered: list[pipelines.Pipeline], arguments: Arguments, library: bool
     ) -> dict[str, Choice]:
         choices, splits = {}, tiling.product(weight).splits
-        for one in tiling.pipelines(weight, height, self._arch):
+        for one in offered:
             walk: Arguments = {"ROWS": one.rows, "WIDTH": one.width, "STEP": one.step}
             walk |= {"SPLITS": 1, "SPANS": splits} if one.alone else {"SPLITS": splits, "SPANS": 1}
             walk["STAGES"] = one.stages
             key = self._kernel(
-                "linear.linear", arguments | walk, one.warps, one.stages, one.groups, one.resident
+                "linear.linear", arguments | walk, one.warps, one.stages, _uses_warpgroups(weight), one.resident
             )
             choices[one.name] = Choice(key, one.rows, tiles=one.width // TILE, alone=one.alone)
         if library:
@@ -199,7 +206,7 @@ class Products(Launching):
         weight, each = self._weights[op.weight].one_expert, self._buffers[op.routes].shape[1]
         assert self.type_of(op.x) == self._input_type(op.weight)
         self._narrowed[op.out] = self._input_type(op.reader)
-        tiles, walk = tiling.pair_tiles(op.count * each, op.experts), tiling.usual_pipeline(weight)
+        tiles, walk = tiling.pair_tiles(op.count * each, op.experts), pipelines.usual(weight)
         arguments: Arguments = {
             **self._pointers(op, "routes x weight bias out"),
             "members": self._scratch("members", tiles * tiling.PAIRS, "i32"),
@@ -215,5 +222,5 @@ class Products(Launching):
             "STAGES": walk.stages,
             "FORMAT": weight.format,
         }
-        key = self._kernel("experts.experts", arguments, walk.warps, walk.stages, walk.groups)
+        key = self._kernel("experts.experts", arguments, walk.warps, walk.stages, _uses_warpgroups(weight))
         self._append(key, (tiles, ceil_div(weight.shape[0], TILE)), arguments)
