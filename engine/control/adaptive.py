@@ -5,6 +5,7 @@ The drafter's K stands until the hysteresis lets it change. Host drafts take any
 they promise more than what stands.
 """
 
+import itertools
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -45,6 +46,7 @@ class Adaptive(Policy):
         self._forecasts: list[Forecast] = []
         self._lanes: dict[int, list[int]] = {}  # by K, each forecast's depth
         self._standing = PLAIN
+        self._sample: list[Request] = []  # those that stand for many
         self._challenger: tuple[Candidate, Action] | None = None  # host drafts that beat it
 
     def forget(self, request: Request) -> None:
@@ -98,7 +100,7 @@ class Adaptive(Policy):
 
     def _challenge(self, ready: list[Request], load: Load, standing: Candidate) -> list[Candidate]:
         """Finds the best host drafts that beat what stands. Returns what was priced anew."""
-        looked_at = ready if len(ready) <= FEW else ready[:SAMPLE]
+        looked_at = ready if len(ready) <= FEW else self._resample(ready)
         sample, weight = [*filter(self.decides_for, looked_at)], len(ready) / len(looked_at)
         self._challenger = None
         priced: list[Candidate] = []
@@ -108,6 +110,13 @@ class Adaptive(Policy):
             if best and (self._challenger is None or best.rate > self._challenger[0].rate):
                 self._challenger = (best, host.actions[best.k])
         return priced
+
+    def _resample(self, ready: list[Request]) -> list[Request]:
+        """A proposer must read all of a request to price it, so one stays until it ends."""
+        kept = [request for request in self._sample if request in ready]
+        newest = (request for request in reversed(ready) if request not in kept)
+        self._sample = [*kept, *itertools.islice(newest, SAMPLE - len(kept))]
+        return self._sample
 
     def _settle(
         self, ready: list[Request], load: Load, standing: Candidate

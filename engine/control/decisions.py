@@ -49,6 +49,7 @@ class Load(msgspec.Struct, frozen=True):
     preemptions: int  # since the start
     pages: int  # that drafts could take
     time_ms: float  # that the round may take, within the bound on a stream's gap
+    idle_ms: float = 0.0  # that the device waits, if the round cannot be queued behind the last
 
 
 class Observation(msgspec.Struct, frozen=True):

@@ -88,6 +88,8 @@ def price(
     ms = plane.ms(batch.requests + drafts, batch.tokens)
     refused = _refusal(costs, batch, bucket, ms * scale, forecasts, depths) if k else None
     tokens, extra_ms = batch.requests + weight * mean, weight * extra_ms
+    if proposer and proposer.needs_published:
+        extra_ms += batch.load.idle_ms
     bounds = (batch.requests + weight * low, ms * scale + extra_ms, ms * high + extra_ms)
     return Candidate(proposer.name if proposer else PLAIN.name, k, tokens, *bounds, refused), depths
 

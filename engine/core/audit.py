@@ -1,15 +1,15 @@
 """Steps a serving core, and raises the alarm at what the results' own audits find."""
 
 from engine.core.loop import Core
-from engine.core.messages import Alarm, Emitted, Level
+from engine.core.messages import Alarm, Level, Published
 
 
 class Auditor:
     def __init__(self, core: Core) -> None:
         self._core, self._dropped, self._broken = core, 0, 0
 
-    def step(self) -> list[Alarm | Emitted]:
-        core, counters, alarms = self._core, self._core.counters, []
+    def step(self) -> list[Alarm | Published]:
+        core, counters, alarms = self._core, self._core.counters, list[Alarm | Published]()
         try:
             events = core.step()
         except MemoryError:
@@ -22,7 +22,7 @@ class Auditor:
             detail = "the draft's logits are not finite"
             alarms.append(self._alarm("draft_not_finite", detail, broken))
         self._dropped, self._broken = self._dropped + dropped, self._broken + broken
-        return [*alarms, *events]
+        return [*alarms, Published(events)] if events else alarms
 
     def last_words(self) -> Alarm:
         """After `PageTableCorrupt`. No token of that launch was sent, so every answer can go on."""

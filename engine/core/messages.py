@@ -134,6 +134,12 @@ class Emitted(_Message, frozen=True, gc=False):
     fault: str | None = None  # of its grammar, if that is what broke it
 
 
+class Published(_Message, frozen=True, gc=False):
+    """A step's shares cross the link as one message, which costs far less than one each."""
+
+    shares: list[Emitted]
+
+
 class Pages(msgspec.Struct, frozen=True):
     total: int
     free: int
@@ -177,4 +183,4 @@ class Decisions(_Message, frozen=True):
 
 
 Command = Submit | Cancel | SetLevel | AskStats | AskDecisions
-Event = Ready | Refused | Alarm | Emitted | Failed | Counted | Decisions
+Event = Ready | Refused | Alarm | Published | Failed | Counted | Decisions

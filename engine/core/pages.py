@@ -1,9 +1,9 @@
 """Who owns each KV page, and the prefix cache. One page number serves every cache group."""
 
-import hashlib
-from array import array
+import struct
 from collections import OrderedDict
 from collections.abc import Iterable
+from hashlib import blake2b
 from itertools import takewhile
 
 from engine.request import Sequence
@@ -21,7 +21,7 @@ class PageTable:
         self._runner, self._prefix_cache = runner, prefix_cache
         drafter = runner.spec.draft
         self._lookahead, self._followed = drafter.lookahead if drafter else 0, runner.spec.followed
-        self.total, self._plenty = runner.pages, 4 * runner.spec.slots * _STRIDE // PAGE
+        self.total, self._plenty = runner.pages, 2 * runner.spec.slots * _STRIDE // PAGE
         # A stack: the pages used last are used next, so memory is touched only as load needs it.
         self._free = list(reversed(range(self.total)))
         self._cached: OrderedDict[int, None] = OrderedDict()  # the longest unused first
@@ -51,8 +51,7 @@ class PageTable:
             if self._free:
                 page = self._free.pop()
             else:
-                page = self._cached.popitem(last=False)[0]
-                self._forget(page)
+                self._forget(page := self._cached.popitem(False)[0])
             self._owners[page] = 1
             request.pages.append(page)
         return True
@@ -99,7 +98,7 @@ class PageTable:
             self._owners[page] += 1
             self._cached.pop(page, None)
             if index < len(request.pages):
-                self._drop(request.pages[index])
+                self._drop([request.pages[index]])
             request.pages[index : index + 1] = [page]
             request.mapped = min(request.mapped, index)
             # What the draft had written is in the page that was just given up.
@@ -121,22 +120,22 @@ class PageTable:
         index, partial = divmod(request.target_length, PAGE)
         if partial or not self._prefix_cache or index >= (request.length - 1) // PAGE:
             return False
-        long_enough = (other for other in others if index < (other.length - 1) // PAGE)
-        return any(
-            self._digest_of(one, index) == self._digest_of(request, index) for one in long_enough
-        )
+        # `reuse` has hashed the prompt of every request that is being read.
+        own = [self._digest_of(request, index)]
+        return any(other.digests[index : index + 1] == own for other in others)
 
     def share(self, request: Sequence) -> None:
         """Makes the request's full pages known. Nothing writes to them again but equal values."""
         if not self._prefix_cache:
             return
-        for index, page in enumerate(request.pages[: request.target_length // PAGE]):
-            digest = self._digest_of(request, index)
-            if self._by_digest.setdefault(digest, page) == page:
-                self._digest[page] = digest
-                # A head's half is always filled. Its length tells whether it has a state.
-                if (index + 1) * PAGE <= request.draft_length and not self._followed:
-                    self._drafted.add(page)
+        full, known, claim = request.target_length // PAGE, self._digest, self._by_digest.setdefault
+        for page, digest in zip(request.pages[:full], self._digests(request, full), strict=False):
+            if claim(digest, page) == page:
+                known[page] = digest
+        # A head's half is always filled. Its length tells whether it has a state.
+        if not self._followed:
+            drafted = request.pages[: min(full, request.draft_length // PAGE)]
+            self._drafted.update(filter(known.__contains__, drafted))
 
     def rewind(self, request: Sequence, length: int) -> None:
         """Forgets the KV from `length` on. A known page is given up, as others may read it."""
@@ -145,8 +144,7 @@ class PageTable:
         if length % PAGE and request.pages[whole] in self._digest:
             length = whole * PAGE
         kept = pages_for(length)
-        for page in reversed(request.pages[kept:]):
-            self._drop(page)
+        self._drop(request.pages[kept:])
         del request.pages[kept:], request.digests[whole:]
         request.target_length, request.mapped = length, min(request.mapped, kept)
 
@@ -157,9 +155,7 @@ class PageTable:
                 self._forget(page)
         else:
             self.share(request)
-        # The last page first, so that a prefix outlives what continues it.
-        for page in reversed(request.pages):
-            self._drop(page)
+        self._drop(request.pages)
         request.pages = []
         request.mapped = request.room = request.target_length = request.draft_length = 0
 
@@ -171,17 +167,21 @@ class PageTable:
         if not self._prefix_cache:
             return []
         # The frontier's page is never shared, as the request will write to it.
-        wanted = range(request.target_length // PAGE, (request.length - 1) // PAGE)
-        digests = (self._digest_of(request, index) for index in wanted)
+        first, end = request.target_length // PAGE, (request.length - 1) // PAGE
+        digests = map(self._digests(request, end).__getitem__, range(first, end))
         return [self._by_digest[one] for one in takewhile(self._by_digest.__contains__, digests)]
 
     def _take_up(self, request: Sequence) -> list[int]:
         """Those of them that it will go on from."""
         return self._known(request)
 
-    def _drop(self, page: int) -> None:
-        self._owners[page] -= 1
-        if not self._owners[page]:
+    def _drop(self, pages: list[int]) -> None:
+        """The last page first, so that a prefix outlives what continues it."""
+        owners = self._owners
+        for page in reversed(pages):
+            owners[page] = left = owners[page] - 1
+            if left:
+                continue
             if page in self._digest:
                 self._cached[page] = None
             else:
@@ -193,11 +193,18 @@ class PageTable:
             self._drafted.discard(page)
 
     def _digest_of(self, request: Sequence, index: int) -> bytes:
-        """Of all tokens that a page depends on. Cryptographic, so no prompt passes for another."""
+        return self._digests(request, index + 1)[index]
+
+    def _digests(self, request: Sequence, pages: int) -> list[bytes]:
+        """For so many pages at least, each of all the tokens that the page depends on.
+
+        The hash is cryptographic, so no prompt passes for another.
+        """
         digests = request.digests
-        while len(digests) <= index:
-            start = len(digests) * PAGE
-            page = array("i", request.tokens[start : start + PAGE + self._lookahead]).tobytes()
-            before = digests[-1] if digests else b""
-            digests.append(hashlib.blake2b(before + page, digest_size=32).digest())
-        return digests[index]
+        if missing := max(0, pages - len(digests)):
+            tokens = request.tokens[len(digests) * PAGE : pages * PAGE + self._lookahead]
+            text, digest = struct.pack(f"{len(tokens)}i", *tokens), digests[-1] if digests else b""
+            width = 4 * (PAGE + self._lookahead)
+            for at in range(0, 4 * PAGE * missing, 4 * PAGE):
+                digests.append(digest := blake2b(digest + text[at : at + width]).digest())
+        return digests

@@ -12,6 +12,7 @@ from engine.core.prefill import Prefiller
 from engine.core.rounds import InFlight, Rounds, Share
 from engine.core.scheduler import Scheduler
 from engine.request import Request
+from graphs.program.buffers import pages_for
 from graphs.runner import Piece
 from graphs.spec import Spec
 from plugins.records import Task
@@ -20,6 +21,7 @@ _PAGES_A_LANE = 2  # the most that one request can take for a round and the roun
 # A claimed request needs its last round's tokens. While there are at least this many lanes for each
 # of them, it costs less that they skip every other round than that the device waits for the host.
 _LANES_A_CLAIM = 4
+_LANES_A_CATCH_UP = 32  # likewise for one whose drafter must catch up
 
 
 class Plan(msgspec.Struct, frozen=True, gc=False):
@@ -68,24 +70,26 @@ class Planner:
             self._policy.forget(request)
 
     def plan(self, in_flight: bool) -> Plan:
-        scheduler, ready = self._scheduler, self._scheduler.running.copy()
-        pieces: dict[Request, Piece] = {}
-        if reading := bool(self._prefiller.pending):
-            ready, pieces = self._read_prompts()
-        if in_flight:  # those that are sure to end in it take no part
-            ready = [one for one in ready if not one.ahead or one.limit - one.length > 1]
+        scheduler, reading = self._scheduler, bool(self._prefiller.pending)
+        pieces = self._read_prompts() if reading else {}
+        ready = self._ready(pieces, in_flight)
         pages = scheduler.pages.available
         if ready and self._speculating:
             left_ms = self._max_gap_ms - (self._prefiller.spent_ms if reading else 0.0)
             prefilling, waiting = len(scheduler.running) - len(ready), len(scheduler.waiting)
-            load = Load(prefilling, waiting, scheduler.preemptions, pages, left_ms)
+            idle_ms = self._rounds.turnaround_ms
+            load = Load(prefilling, waiting, scheduler.preemptions, pages, left_ms, idle_ms)
             self._action = self._policy.choose(ready, load)
-        behind, short = self._behind(ready), pages < _PAGES_A_LANE * len(ready)
+        behind = self._behind(ready)
+        short = pages < _PAGES_A_LANE * len(ready) and pages < self._pages_needed(ready)
         if behind and not reading:
             self._prefiller.begin_step(self._prefill_budget())
         # A claimed request is in no round in flight when it takes part, so it needs no wait.
-        waits = short or any(one not in self._policy.claimed for one in behind)
+        busy = [one for one in behind if one.ahead and one not in self._policy.claimed]
+        waits = short or _LANES_A_CATCH_UP * len(busy) > len(ready)
         needs_published = waits or (self._action.needs_published and bool(ready))
+        if busy and not needs_published:
+            ready, behind = ([one for one in own if one not in busy] for own in (ready, behind))
         if self._policy.claimed and not needs_published:
             ready, needs_published = self._skip_or_wait(ready)
         return Plan(ready, pieces, behind, short, needs_published)
@@ -123,14 +127,28 @@ class Planner:
             return CacheState.DRAFT_BEHIND
         return CacheState.TARGET_FRONTIER if missing else CacheState.ALIGNED
 
-    def _read_prompts(self) -> tuple[list[Request], dict[Request, Piece]]:
-        """Who can decode, and the pieces that ride beside them."""
-        prefiller, running = self._prefiller, self._scheduler.running
+    def _read_prompts(self) -> dict[Request, Piece]:
+        prefiller = self._prefiller
         prefiller.begin_step(self._prefill_budget())
-        decoding = len(running) - len(prefiller.pending)
-        pieces = prefiller.next_pieces(running, decoding * (self._action.k + 1))
-        ending = {request for request, piece in pieces.items() if piece.task == Task.DECODE}
-        return [one for one in running if one not in prefiller.pending or one in ending], pieces
+        decoding = len(self._scheduler.running) - len(prefiller.pending)
+        return prefiller.next_pieces(decoding * (self._action.k + 1))
+
+    def _ready(self, pieces: dict[Request, Piece], in_flight: bool) -> list[Request]:
+        """Who can decode. Those that are sure to end in the round in flight take no part."""
+        ready = self._scheduler.running
+        if pending := self._prefiller.pending:
+            ending = (request for request, piece in pieces.items() if piece.task == Task.DECODE)
+            if unread := pending.keys() - ending:
+                ready = [one for one in ready if one not in unread]
+        if in_flight:
+            return [one for one in ready if one.limit - one.length > 1 or not one.ahead]
+        return ready.copy()
+
+    def _pages_needed(self, ready: list[Request]) -> int:
+        """At most, by the coming round."""
+        deepest = self._spec.ks[-1]
+        ends = ((min(one.length + one.ahead + deepest, one.limit), one) for one in ready)
+        return sum(max(0, pages_for(end) - len(one.pages)) for end, one in ends if end > one.room)
 
     def _prefill_budget(self) -> float:
         """What the bound on a stream's gap leaves beside the coming round."""
@@ -138,7 +156,7 @@ class Planner:
         decoding = (request for request in running if request not in self._prefiller.pending)
         if costs is None or not any(request.rounds or request.ahead for request in decoding):
             return math.inf
-        tokens = sum(request.length for request in running)
+        tokens = sum([request.length for request in running])
         return self._max_gap_ms - costs.longest_round_ms(self._action, len(running), tokens)
 
     def _drafts_for(self, request: Request) -> bool:

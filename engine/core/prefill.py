@@ -3,6 +3,7 @@
 import bisect
 import math
 from functools import partial
+from operator import attrgetter
 
 from engine.control.costs import Costs
 from engine.core.pages import PageTable
@@ -28,9 +29,9 @@ class Prefiller:
     def begin_step(self, budget_ms: float) -> None:
         self._budget_ms, self.spent_ms, self._ran = budget_ms, 0.0, set()
 
-    def next_pieces(self, running: list[Request], decoding_rows: int) -> dict[Request, Piece]:
+    def next_pieces(self, decoding_rows: int) -> dict[Request, Piece]:
         """For the next launch, the most urgent first. A prompt that it ends decodes in it too."""
-        pending = [request for request in running if request in self.pending]
+        pending = sorted(self.pending, key=attrgetter("rank"))
         for request in pending:
             # An earlier request may have cached its prefix meanwhile.
             self._pages.reuse(request, counted=not request.preempted)
@@ -111,7 +112,8 @@ class Prefiller:
         else:
             ms = partial(costs.prefill_ms, role, start, beside)
             least = min(rows, sizes[0])
-            rows = bisect.bisect_right(range(1, rows + 1), self._budget_ms - self.spent_ms, key=ms)
+            if ms(rows) > (left_ms := self._budget_ms - self.spent_ms):
+                rows = bisect.bisect_right(range(1, rows), left_ms, key=ms)
             if rows < least:  # however tight the bound, a prompt must get on
                 rows = least if idle or role == "target" else 0
             self.spent_ms += ms(rows) if rows else 0.0

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from engine.control.acceptance import VERDICT
 from engine.control.decisions import Action, Observation, Verdicts
-from engine.control.proposer import Proposal
+from engine.control.proposer import LEFT_OUT, Proposal
 from engine.core.counters import Counters
 from engine.core.messages import Emitted, Logprob
 from engine.core.scheduler import Scheduler
@@ -27,9 +27,9 @@ Share = tuple[Action, list[Request]]  # the lanes of a round that one proposer s
 _PACK = [struct.Struct(f"{4 + drafts}i").pack_into for drafts in range(MAX_K + 1)]
 _LANE = PLAN.itemsize
 _FIELDS = word_offsets(RESULT)
-# Reads results: each one's fields, and last its tokens as bytes, which the next reads so many of.
-_RESULTS = struct.Struct(f"{_FIELDS['tokens']}i{RESULT['tokens'].itemsize}s").iter_unpack
-_TOKENS = [struct.Struct(f"{count}i").unpack_from for count in range(MAX_K + 2)]
+# Reads results: each one's fields, its first token, and the later ones as bytes for `_LATER`.
+_RESULTS = struct.Struct(f"{_FIELDS['tokens'] + 1}i{RESULT['tokens'].itemsize - 4}s").iter_unpack
+_LATER = [struct.Struct(f"{count}i").unpack_from for count in range(MAX_K + 1)]
 _ENOUGH_ROWS = 2**30
 
 
@@ -70,10 +70,12 @@ class Rounds:
         self._fit, plan = self._spec.fitter(), empty_plan(self._spec.slots)
         self._plans = {batch: plan[:batch] for batch in self._spec.batches}
         self._bytes, self._padding = plan.view(np.uint8).data, plan.tobytes()
+        self._records = [_drafted_lanes(slot) for slot in range(self._spec.slots)]
         self._trees = {tree._replace(tree=False): tree for tree in self._spec.tree_buckets}
         self._generations = itertools.count()
         self._reporting: set[Request] = set()  # those on the device that want logprobs
         self._published = 0.0  # when the last launch was
+        self.turnaround_ms = 0.0  # the host's usual time from a result to a launch, if it queues
         self.disturbed = False  # whether work that nobody will wait for may still be running
 
     def unload(self, request: Request) -> None:
@@ -132,6 +134,8 @@ class Rounds:
         started, self.disturbed = None if self.disturbed or pieces else self._clock(), False
         plan, reports = self._plans[bucket.batch], bool(self._reporting)
         launched = self._runner.launch(bucket, plan, reports, by_lane)
+        if self._runner.device.queues:
+            self._time_turnaround()
         return InFlight(bucket, launched, decoding, reading, lanes, lanes + drafts, epoch, started)
 
     def publish(self, flight: InFlight, events: list[Emitted]) -> Observation:
@@ -162,13 +166,18 @@ class Rounds:
         leaves = counters.leaves - leaves
         return Observation(flight.epoch, flight.bucket, flight.rows, tokens, ms, verdicts, leaves)
 
+    def _time_turnaround(self) -> None:
+        """It is capped, as the core may have been idle in between."""
+        ms = min(1000 * (self._clock() - self._published), 2 * self.turnaround_ms + 0.1)
+        self.turnaround_ms += (ms - self.turnaround_ms) / 16
+
     # These two loops run for every lane of every round, so each does all of its lane's work.
 
     def _write_drafted(
         self, action: Action, requests: list[Request], wanted: list[int], at: int
     ) -> Lanes:
         """Lanes that the drafter serves, or leaves out. Each goes as deep as its pages allow."""
-        plan, pack, generations, tokens, depths = self._bytes, _PACK[0], [], 0, []
+        records, generations, tokens, depths, planned = self._records, [], 0, [], []
         for request, depth in zip(requests, wanted, strict=False):
             generations.append(request.generation or self._load(request))
             tokens += (length := request.length)
@@ -177,10 +186,10 @@ class Rounds:
                 depth = 0
             if length + (ahead := request.ahead) + depth >= request.room:
                 depth = self._pages.make_room(request, ahead, depth)
-            pack(plan, at, request.slot, depth, 0 if drafting else 1, -1)
+            planned.append(records[request.slot][depth if drafting else LEFT_OUT])
             request.ahead = ahead + depth + 1
             depths.append(depth)
-            at += _LANE
+        self._bytes[at : at + len(planned) * _LANE] = b"".join(planned)
         deepest = max(depths) if depths else 0
         if action.on_device and not deepest:
             for request in requests:
@@ -263,7 +272,7 @@ class Rounds:
         planned = zip(lanes.requests, lanes.generations, lanes.depths, results, strict=False)
         for request, launched_as, planned_depth, result in planned:
             (slot, generation, status, depth, accepted, count, length, target, draft, sample,
-             checksum, broken_drafts, leaves, leaf, emitted) = result  # fmt: skip
+             checksum, broken_drafts, leaves, leaf, first, later) = result  # fmt: skip
             if (
                 not request.generation == generation == launched_as
                 or length != request.length + count
@@ -273,7 +282,7 @@ class Rounds:
                 continue
             if checksum != checksums[slot]:
                 raise PageTableCorrupt
-            tokens = [*_TOKENS[count](emitted)]
+            tokens = [first] if count == 1 else _tokens_of(count, first, later)
             request.tokens += tokens
             request.length = length
             request.rounds += 1
@@ -311,7 +320,7 @@ class Rounds:
         assert lanes.action.lender
         found = dict(zip(lanes.requests, results, strict=False))
         emitted = {
-            request: [*_TOKENS[count](result[-1])]
+            request: _tokens_of(count, *result[-2:])
             for (request, result), launched_as in zip(found.items(), lanes.generations, strict=True)
             if (count := result[_FIELDS["emitted"]]) > 1 and request.generation == launched_as
         }
@@ -394,6 +403,17 @@ class Rounds:
         ]
 
 
+def _drafted_lanes(slot: int) -> list[bytes]:
+    """A slot's record in a plan: at each depth, and last if it is left out."""
+    plan = empty_plan(MAX_K + 2)
+    plan["slot"], plan["depth"][:-1], plan["hosted"][-1] = slot, range(MAX_K + 1), 1
+    return [record.tobytes() for record in plan]
+
+
+def _tokens_of(count: int, first: int, later: bytes) -> list[int]:
+    return [first, *_LATER[count - 1](later)] if count else []
+
+
 def _is_tree(decoding: list[Lanes]) -> bool:
     """A lent lane has no masks for leaves."""
     return decoding[0].action.tree and not any(lanes.action.lender for lanes in decoding)
@@ -401,7 +421,7 @@ def _is_tree(decoding: list[Lanes]) -> bool:
 
 def _cut_short(result: tuple[Any, ...], count: int, followed: bool) -> tuple[Any, ...]:
     """As if the last of `count` tokens had replaced a refused draft."""
-    fields = dict(zip(_FIELDS, result, strict=True))
+    fields = dict(zip([*_FIELDS, "later"], result, strict=True))
     length = fields["length"] - fields["emitted"] + count
     # A head's state is that of the last row which the device kept, so it has none to draft from.
     drafted = 0 if followed else min(fields["draft_length"], length - 1)

@@ -84,7 +84,10 @@ class CoreLink(asyncio.Protocol):
         if self.ready.cancelled():
             return  # whoever started it has given up, and is about to stop it
         for event in map(self._decode, unframe(self._buffer)):
-            if isinstance(event, Ready):
+            if isinstance(event, messages.Published):
+                for share in event.shares:
+                    self._on_event(share)
+            elif isinstance(event, Ready):
                 self.ready.set_result(event)
             elif isinstance(event, messages.Refused):
                 self.ready.set_exception(UserError(event.message))

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from engine.control.acceptance import History
 from engine.control.proposer import MOST_CUE, Proposer, Track
 from engine.request import Request, Submit
@@ -10,6 +12,7 @@ from graphs.sampling import Sampling
 
 _DIGIT = 20  # bits. Larger token ids could only make a guess worse
 _ORDER = 3  # suffixes up to this long are indexed; longer matches grow from them
+_TAIL = 128  # of a prompt's tokens are read one by one, to find the match that it ends in
 
 
 class Lookup(Track):
@@ -25,6 +28,8 @@ class Lookup(Track):
         self._tokens = request.tokens  # the request's own list, which only grows
         self._after: dict[int, int] = {}  # by suffix, the position after an occurrence
         self._seen = self.source = self.match = 0
+        if request.prompt_length > 2 * _TAIL:
+            self._index(request.prompt_length - _TAIL)
         self.cue(request.prompt_length)
         self.history = History(MOST_CUE)  # guesses at the prompt say nothing of the answer
 
@@ -67,6 +72,16 @@ class Lookup(Track):
             after[one] = following
         self._seen, self.source, self.match = end, source, match
         return match if match < MOST_CUE else MOST_CUE
+
+    def _index(self, end: int) -> None:
+        """Enters the suffixes up to `end` as `cue` would, several times as fast."""
+        one, following = np.array(self._tokens[:end], np.int64) + 1, [*range(1, end + 1)]
+        two = one[1:] + (one[:-1] << _DIGIT)
+        three = two[1:] + (one[:-2] << 2 * _DIGIT)
+        self._after.update(zip(one.tolist(), following, strict=True))
+        for keys in (two, three):  # backwards, so that the first occurrence stays
+            self._after.update(zip(keys[::-1].tolist(), reversed(following), strict=False))
+        self._seen = end
 
 
 class LookupProposer(Proposer):

@@ -31,6 +31,17 @@ def test_a_match_is_real_and_the_longest_up_to_three(text, prompt):
         assert source < len(tokens)
 
 
+@given(st.lists(st.integers(0, 9), min_size=12, max_size=12), st.randoms(use_true_random=True))
+def test_a_long_prompt_is_indexed_whole(answer, random):
+    tokens = [random.randrange(10) for _ in range(200)] + list(range(100, 250))
+    lookup = lookup_of(tokens, len(tokens))
+    for token in answer:
+        tokens.append(token)
+        match, source = lookup.cue(len(tokens)), lookup.source
+        assert tokens[source - match : source] == tokens[len(tokens) - match :]
+        assert match >= 3 or bytes(tokens[-match - 1 :]) not in bytes(tokens[:-1])
+
+
 def test_a_copy_is_followed_past_an_edit_and_scored_without_being_drafted():
     tokens = list(range(30))
     lookup = lookup_of(tokens, 30)

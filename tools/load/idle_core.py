@@ -14,7 +14,7 @@ from pathlib import Path
 
 import msgspec
 
-from engine.core.messages import Cancel, Command, Emitted, Ready, Start
+from engine.core.messages import Cancel, Command, Emitted, Published, Ready, Start
 from engine.framing import frame, unframe
 from engine.release.deployment import Setup
 from engine.request import Submit
@@ -24,16 +24,16 @@ from graphs.bundle.source import Bundle
 from plugins.records import Status
 
 
-def _rounds(submit: Submit) -> Iterator[bytes]:
+def _rounds(submit: Submit) -> Iterator[Emitted]:
     count, prompt = submit.sampling.max_tokens, submit.prompt
     for made in range(1, count + 1):
         status = Status.LENGTH if made == count else Status.RUNNING
-        yield frame(Emitted(submit.key, [prompt[made % len(prompt)]], 0, 0, status, None))
+        yield Emitted(submit.key, [prompt[made % len(prompt)]], 0, 0, status, None)
 
 
 def _core(link: socket.socket, round_seconds: float) -> None:
     decode, buffer = msgspec.msgpack.Decoder(Start | Command).decode, bytearray()
-    running: dict[int, Iterator[bytes]] = {}
+    running: dict[int, Iterator[Emitted]] = {}
     link.sendall(frame(Ready(0, "token-equal", 0)))
     while True:
         if select.select([link], [], [], 0 if running else None)[0]:
@@ -47,9 +47,9 @@ def _core(link: socket.socket, round_seconds: float) -> None:
                     running.pop(command.key, None)
         if round_seconds:
             time.sleep(round_seconds)
-        events = {key: event for key, rounds in running.items() if (event := next(rounds, b""))}
+        events = {key: event for key, rounds in running.items() if (event := next(rounds, None))}
         running = {key: running[key] for key in events}
-        link.sendall(b"".join(events.values()))
+        link.sendall(frame(Published([*events.values()])))
 
 
 def main() -> None:

@@ -2,6 +2,7 @@
 
 import math
 import random
+import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -12,11 +13,12 @@ from graphs.bundle.surface import Surface
 from graphs.memory import declare
 from graphs.program.buckets import Bucket, Chunk
 from graphs.spec import Spec
-from plugins.records import MAX_K, Status, Task, page_checksum
+from plugins.records import MAX_K, RESULT, Status, Task, page_checksum
 from tools.plan.recording import Script
 
 _EXCHANGED = ("plan", "pieces", "prompt", "page_table", "requests", "results")
-_PADDING = (-1, *[0] * 13, [0] * (MAX_K + 1))
+_RESULT = struct.Struct(f"{RESULT.itemsize // 4}i")
+_PADDING = _RESULT.pack(-1, *[0] * (RESULT.itemsize // 4 - 1))
 
 
 class Clock:
@@ -91,10 +93,11 @@ class VirtualDevice(HostBuffers):
     def _round(self, bucket: Bucket) -> tuple[int, int, int, int]:
         """What `begin` and `verify` do. Returns the lanes, drafts, steps and tokens that decode."""
         lanes = drafts = steps = tokens = 0
-        results: list[tuple[object, ...]] = [_PADDING] * bucket.batch
+        results = [_PADDING] * bucket.batch
         tasks = self.arrays["pieces"]["task"].tolist() if bucket.prompt else [0] * bucket.batch
-        for lane, planned in enumerate(self.arrays["plan"][: bucket.batch].tolist()):
-            index, depth, hosted, _, given = planned
+        plan = self.arrays["plan"][: bucket.batch]
+        heads = plan.view(np.int32).reshape(bucket.batch, -1)[:, :3].tolist()
+        for lane, (index, depth, hosted) in enumerate(heads):
             if index < 0 or tasks[lane] != Task.DECODE or (slot := self._slot(index)).status:
                 continue
             drafting = bucket.drafted and not hosted and slot.draft_length >= slot.length - 2
@@ -103,9 +106,11 @@ class VirtualDevice(HostBuffers):
             steps = max(steps, depth * drafting)
             if index not in self._checksums:
                 self._checksums[index] = page_checksum(self.arrays["page_table"][index])
-            *outcome, emitted = _verify(slot, depth, None if drafting else given)
-            results[lane] = (index, *outcome, 0, self._checksums[index], 0, 0, 0, emitted)
-        self.arrays["results"][: bucket.batch] = results
+            given = None if drafting else plan["drafts"][lane].tolist() if depth else []
+            fields, emitted = _verify(slot, depth, given)
+            audit = (0, self._checksums[index], 0, 0, 0)
+            results[lane] = _RESULT.pack(index, *fields, *audit, *emitted)
+        self._bytes["results"][: bucket.batch * _RESULT.size] = b"".join(results)
         return lanes, drafts, steps, tokens
 
     def _slot(self, index: int) -> _Slot:
@@ -117,7 +122,7 @@ class VirtualDevice(HostBuffers):
         return slot
 
 
-def _verify(slot: _Slot, depth: int, drafts: np.ndarray | None) -> tuple[object, ...]:
+def _verify(slot: _Slot, depth: int, drafts: list[int] | None) -> tuple[Sequence[int], list[int]]:
     script, before = slot.script, slot.length
     at = before - len(script.prompt)
     coming = script.answer[at : at + min(depth + 1, slot.limit - before)]
@@ -138,4 +143,4 @@ def _verify(slot: _Slot, depth: int, drafts: np.ndarray | None) -> tuple[object,
         slot.status = Status.STOPPED
     lengths = (slot.length, before + accepted, slot.draft_length)
     padded = tokens + [0] * (MAX_K + 1 - len(tokens))
-    return slot.generation, slot.status, depth, accepted, len(tokens), *lengths, padded
+    return (slot.generation, slot.status, depth, accepted, len(tokens), *lengths), padded

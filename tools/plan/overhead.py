@@ -69,11 +69,13 @@ def _server(case: Case, longest: int) -> Server:
     return Server(spec, Surface(costs), case.batch * pages_for(longest), limits=limits)
 
 
-def _script(context: int, length: int, random: np.random.Generator) -> Script:
-    """Words of a Zipf distribution, with half of the answer copied from earlier in short runs."""
+def made_up_script(
+    context: int, length: int, random: np.random.Generator, copied: float = _COPIED
+) -> Script:
+    """Words of a Zipf distribution, with a share of the answer copied from earlier in runs."""
     tokens = (random.zipf(1.2, context + length) % 50_000).tolist()
     for at in range(context, context + length - _COPY_LENGTH, _COPY_LENGTH):
-        if random.random() < _COPIED:
+        if random.random() < copied:
             source = random.integers(at - _COPY_LENGTH)
             tokens[at : at + _COPY_LENGTH] = tokens[source : source + _COPY_LENGTH]
     agreed = "".join(np.where(random.random(length) < _AGREEMENT, "1", "0"))
@@ -117,7 +119,9 @@ class _TimedCore:
 def measure(cases: list[Case], turns: int, rounds: int) -> list[Figure]:
     """All take turns, so that a change in the machine's speed falls on all alike."""
     random, length = np.random.default_rng(0), 6 * (turns * rounds + _WARM_ROUNDS + 256)
-    scripts = {c: [_script(c.context, length, random) for _ in range(c.batch)] for c in cases}
+    scripts = {
+        c: [made_up_script(c.context, length, random) for _ in range(c.batch)] for c in cases
+    }
     cores = {(p, case): _TimedCore(p, case, scripts[case]) for p in POLICIES for case in cases}
     gc.collect()
     times = [[core.time(rounds) for core in cores.values()] for _ in range(turns)]
