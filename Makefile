@@ -115,7 +115,7 @@ HOST_PYTHON ?= 3.12
 gpu-wheels:
 	$(PYTHON) -m pip download --quiet --no-deps --only-binary :all: --dest wheels \
 	    --python-version $(HOST_PYTHON) --platform manylinux2014_x86_64 \
-	    --platform manylinux_2_28_x86_64 msgspec xxhash
+	    --platform manylinux_2_28_x86_64 llguidance msgspec xxhash
 
 # Likewise: carry excerpt/ there, and gpu-check finds it.
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
@@ -126,11 +126,11 @@ gpu-excerpt: .venv/installed-base
 # Runs from the bare checkout, on the host's own torch, Triton, cuda-python and CuPy.
 REPORT ?= selftest.json
 # The wheels are for that host's Python, so one that has its own packages must not see them.
-SITE = $(shell $(PYTHON) -c 'import msgspec, xxhash' 2>/dev/null || echo ":$(CURDIR)/build/site")
+SITE = $(shell $(PYTHON) -c 'import llguidance, msgspec, xxhash' 2>/dev/null || echo ":$(CURDIR)/build/site")
 BARE = PYTHONPATH="$(CURDIR)$(SITE)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON)
 gpu-check:
 	@for wheel in $(wildcard wheels/*.whl); do $(PYTHON) -m zipfile -e $$wheel build/site; done
-	@$(BARE) -c 'import msgspec, xxhash' || { echo "error: install msgspec and xxhash, or bring what 'make gpu-wheels' fetches"; exit 1; }
+	@$(BARE) -c 'import llguidance, msgspec, xxhash' || { echo "error: install llguidance, msgspec and xxhash, or bring what 'make gpu-wheels' fetches"; exit 1; }
 	$(BARE) -m tools selftest --backend cuda --json "$(REPORT)" \
 	    $(if $(wildcard $(EXCERPT)/config.json),--checkpoint "$(abspath $(EXCERPT))") $(SELFTEST)
 

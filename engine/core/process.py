@@ -69,7 +69,8 @@ def _start(start: Start) -> tuple[Core, Intake, messages.Ready]:
     policy = (
         Remote(start.remote, manifest_hash(bundle), *terms) if start.remote else make_policy(*terms)
     )
-    core = Core(prepared.load(start.kv_tokens, start.reserved_bytes), policy, limits=start.limits)
+    runner = prepared.load(start.kv_tokens, start.reserved_bytes, alone=not bundle.is_release)
+    core = Core(runner, policy, limits=start.limits)
     promise = prepared.check.equality.promise
     grammars = Grammars(bundle.tokenizer_json, spec.vocab, bundle.text.eos_tokens)
     intake = Intake(core.scheduler, grammars, start.limits.max_queue)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import msgspec
 
 from graphs import host
-from graphs.backends import Backend, Progress, Recipe, Tuning, get_backend, no_progress
+from graphs.backends import Backend, GpuBackend, Progress, Recipe, Tuning, get_backend, no_progress
 from graphs.build import preflight, profiler, selfcheck
 from graphs.build.tuning import check_tuning
 from graphs.bundle import priors
@@ -37,6 +37,7 @@ from graphs.storage import digest, write_record
 FORMAT_VERSION = 3
 OLDEST_VERSION = 2  # earlier records belong to derived sets that no release still uses
 POOL_SHARE = 0.25  # of the memory that is free once the weights are loaded, by default
+_WHOLE_CARD_SHARE = 0.9  # the same, for a GPU that no second core will need
 KEEP_PROFILE = "DRAFTGRAPH_KEEP_PROFILE"
 _NOTICED_MS = 5000  # a shorter wait needs no explaining
 
@@ -99,10 +100,11 @@ class Prepared(NamedTuple):
     profile: Profile
     priors: Sequence[Evidence] = ()
 
-    def load(self, kv_tokens: int | None, reserved_bytes: int = 0) -> Runner:
+    def load(self, kv_tokens: int | None, reserved_bytes: int = 0, alone: bool = False) -> Runner:
         """`reserved_bytes` is memory that looks free, and that another core may yet touch."""
         spec, spare = self.recipe.spec, preflight.spare_memory(self.backend, self.recipe)
-        pages = pool_pages(spec, spare - reserved_bytes, kv_tokens)
+        share = _WHOLE_CARD_SHARE if alone and isinstance(self.backend, GpuBackend) else POOL_SHARE
+        pages = pool_pages(spec, spare - reserved_bytes, kv_tokens, share)
         device = self.backend.load(self.recipe, pages, self.profile.threads, self.check.tuning)
         return Runner(spec, device, pages)
 
@@ -111,13 +113,15 @@ def _weight_bytes(spec: Spec) -> int:
     return sum(weight.nbytes for weight in all_weights(spec).values())
 
 
-def pool_pages(spec: Spec, free_memory: int, kv_tokens: int | None) -> int:
+def pool_pages(
+    spec: Spec, free_memory: int, kv_tokens: int | None, share: float = POOL_SHARE
+) -> int:
     """At least one full context, and by default no more than all slots could fill."""
     spare = free_memory - working_bytes(spec) - _weight_bytes(spec)
     one = pages_for(spec.max_context)
     if kv_tokens is None:
         sizes = range(one + 1, spec.slots * one + 1)
-        pages = one + bisect.bisect_right(sizes, POOL_SHARE * spare, key=partial(pool_bytes, spec))
+        pages = one + bisect.bisect_right(sizes, share * spare, key=partial(pool_bytes, spec))
     else:
         pages = max(one, pages_for(kv_tokens))
     if (short := pool_bytes(spec, pages) - spare) > 0:

@@ -116,7 +116,8 @@ def _attend(
         fade = tl.exp2(top - new_top)
         top, total = new_top, total * fade + tl.sum(weights, 1)
         sums = tl.dot(weights.to(tl.float16), v, sums * fade[:, None])
-    return _merge(whole_top, whole_total, whole_sums, top, total, sums)
+    top, total, sums = _merge(whole_top, whole_total, whole_sums, top, total, sums)
+    return top, total, sums
 
 
 @triton.jit
@@ -274,6 +275,9 @@ def attention(
             BLOCK,
             FIRST_SPLIT,
         )
+        # Plus a zero that the compiler cannot see, or it would keep all addresses in registers.
+        own = tl.arange(0, QUERIES) + (run >> 30)
+        _, number, live = _queries(own, end, height, HEADS, KV_HEADS, QUERIES)
         if alone:
             _finish(top, total, sums, number, live, sinks, out, HEADS, DIM)
         else:

@@ -44,7 +44,19 @@ def experts(
     inputs = x + tl.where(live, pair, 0) // FAN * INPUTS
     source = weight_row if scales is None else expert * tl.num_programs(1) + tile + lane // TILE
     y = multiply(
-        weight, scales, source, output < OUTPUTS, inputs, live, 0, INPUTS, SPAN, 1, STEP, STAGES, FORMAT
+        weight,
+        scales,
+        source,
+        output < OUTPUTS,
+        inputs,
+        live,
+        0,
+        INPUTS,
+        SPAN,
+        1,
+        STEP,
+        STAGES,
+        FORMAT,
     )
     if bias is not None:
         y += tl.load(bias + weight_row, output < OUTPUTS, 0.0)[None, :]

@@ -67,7 +67,7 @@ def _tiles(
     ANCHORED: tl.constexpr,
     FIRST_SPLIT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The height and the splits of the tile that each row ends, if it does; and the next `chain`."""
+    """The height and splits of the tile that each row ends, if any; and the next `chain`."""
     began = tl.associative_scan(tl.where(_continues(rows, row, count), chain, row), 0, _larger)
     height = (row - began) % HEIGHT + 1
     ends = (height == HEIGHT) | ~_continues(rows, row + 1, count)

@@ -84,14 +84,16 @@ def _atomic(operation, type, shape, address, value, mask=np.True_):
 
 
 def _assembly(text, *arguments):
+    if "bf16x2" in text:
+        return ptx.on_halfwords(text, *arguments)
     if "griddepcontrol.wait" in text:
         overlap.wait()
     elif "griddepcontrol.launch_dependents" in text:
         overlap.release()
-    elif "prefetch" in text:
+    else:
+        assert "prefetch" in text
         starts, sizes = np.broadcast_arrays(*arguments)
         starts, sizes = starts[sizes > 0], sizes[sizes > 0]
         assert not np.any((starts | sizes) % 16), "a bulk prefetch must be aligned"
         assert memory.device.holds(starts, starts + sizes), "a prefetch went out of bounds"
-    else:
-        return ptx.on_halfwords(text, *arguments)
+    return None

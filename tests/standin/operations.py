@@ -11,7 +11,7 @@ import numpy as np
 
 i1, i8, i16, i32, i64 = np.bool_, np.int8, np.int16, np.int32, np.int64
 bf16, f16, f32, f64 = ml_dtypes.bfloat16, np.float16, np.float32, np.float64
-f8E4M3FN = ml_dtypes.float8_e4m3fn  # noqa: N816, as the IR spells it
+f8E4M3FN = ml_dtypes.float8_e4m3fn
 
 # `{0}` is the first operand; `to` and `shape` are of the last type on the line, and `given` is the
 # shape of the first.

@@ -79,7 +79,13 @@ def _watching_gpu() -> Iterator[list[int]]:
     if not shutil.which("nvidia-smi"):
         yield samples
         return
-    query = ["--query-gpu=utilization.gpu", "--format=csv,noheader,nounits", "--id=0", "-lms", "100"]
+    query = [
+        "--query-gpu=utilization.gpu",
+        "--format=csv,noheader,nounits",
+        "--id=0",
+        "-lms",
+        "100",
+    ]
     with subprocess.Popen(["nvidia-smi", *query], stdout=subprocess.PIPE, text=True) as watcher:
         try:
             yield samples

@@ -51,7 +51,7 @@ def compile_kernel(kernel: Kernel, arch: str, path: Path) -> Compiled:
     # Without this promise, which the device asserts, Triton makes no wide or asynchronous loads.
     aligned = {(i,): [["tt.divisibility", 16]] for i, n in enumerate(names) if "*" in signature[n]}
     threads = 32 * kernel.warps
-    os.environ["DISABLE_MMA_V3"] = "0" if kernel.warpgroups else "1"
+    os.environ["DISABLE_MMA_V3"] = os.environ["DISABLE_MMA_V5"] = str(int(not kernel.warpgroups))
     built = triton.compile(
         ASTSource(function, signature, kernel.constants, aligned),
         target=GPUTarget("cuda", int(arch.removeprefix("sm_")), 32),
@@ -71,7 +71,8 @@ def compile_kernel(kernel: Kernel, arch: str, path: Path) -> Compiled:
         raise AbiError("the kernel wants scratch memory, which we do not pass")
     if (getattr(metadata, "tmem_size", 0) or 0) > _TENSOR_MEMORY_COLUMNS:
         raise AbiError("the kernel wants more tensor memory than an SM has")
-    assert kernel.warpgroups or "wgmma" not in built.asm["ptx"], "DISABLE_MMA_V3 has no effect"
+    disabled = not re.search("wgmma|tcgen05", built.asm["ptx"])
+    assert kernel.warpgroups or disabled, "DISABLE_MMA_V3 or DISABLE_MMA_V5 has no effect"
     extra = check_abi(built.asm["ptx"], [kernel.types[name] for name in parameters], threads)
     resources = metadata.shared, *_resources(path)
     return Compiled(kernel, metadata.name, parameters, extra, threads, *resources, toolkit)

@@ -15,7 +15,7 @@ class Kernel(msgspec.Struct, frozen=True):
     constants: dict[str, bool | int | float | str | None]
     warps: int
     stages: int
-    warpgroups: bool = True  # whether sm_90's warpgroup products may be used
+    warpgroups: bool = True  # whether sm_90's warpgroup products may be used, or sm_100's own
     resident: int = 1  # programs that must fit in an SM's registers together
 
 
@@ -54,7 +54,9 @@ class Choice(msgspec.Struct, frozen=True):
         x, y, z = launch.grid
         if self.rows:
             x = -(-int(launch.arguments["count"]) // self.rows)
-        return Launch(self.kernel, (x, -(-y // self.tiles), 1 if self.alone else z), launch.arguments)
+        return Launch(
+            self.kernel, (x, -(-y // self.tiles), 1 if self.alone else z), launch.arguments
+        )
 
 
 class Launches(msgspec.Struct, frozen=True):

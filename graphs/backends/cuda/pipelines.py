@@ -36,7 +36,11 @@ _BF16 = {
     128: [Pipeline(64, 64, 64, 4), Pipeline(128, 128, 64, 3)],
     256: [Pipeline(128, 128, 64, 3), Pipeline(128, 256, 64, 4, 8)],
     512: [Pipeline(128, 128, 64, 3), Pipeline(128, 128, 64, 5, 8, True)],
-    4096: [Pipeline(128, 128, 64, 5, 8, True), Pipeline(128, 256, 64, 4, 8), Pipeline(128, 128, 64, 3)],
+    4096: [
+        Pipeline(128, 128, 64, 5, 8, True),
+        Pipeline(128, 256, 64, 4, 8),
+        Pipeline(128, 128, 64, 3),
+    ],
 }
 _WIDER_FLOATS = {32: [], 4096: [Pipeline(64, 64, 32, 4)]}
 _LEVELS = {
@@ -71,4 +75,6 @@ def offered(weight: Weight, count: int, arch: str) -> tuple[int, list[Pipeline]]
 def _fits(one: Pipeline, weight: Weight, arch: str) -> bool:
     weights = one.width * weight.nbytes / (weight.shape[0] * weight.shape[1])
     inputs = one.rows * (4 if weight.format in ("fp16", "fp32") else 2)
-    return one.stages * one.step * (weights + inputs) <= _SHARED_KB.get(arch, _LEAST_SHARED_KB) << 10
+    return (
+        one.stages * one.step * (weights + inputs) <= _SHARED_KB.get(arch, _LEAST_SHARED_KB) << 10
+    )

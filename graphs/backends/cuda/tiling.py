@@ -57,7 +57,7 @@ class Attending(NamedTuple):
 
 
 def attending(padded_dim: int, tuned: bool) -> Attending:
-    stages = (3, 5) if tuned else (3,)
+    stages = (3, 2) if tuned else (3,)
     if padded_dim > 128:  # two sums of 64 such queries would not fit in registers
         return Attending(16, 8192 // padded_dim, 8, stages)
     return Attending(64, 64, 4, stages)

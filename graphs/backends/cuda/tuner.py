@@ -132,7 +132,9 @@ class _Probe:
             # The last piece of a prompt, so that every row of it counts towards some logits.
             text = self._tokens[: min(bucket.prompt, runner.spec.max_context - 1)]
             runner.load(0, ENDLESS, Cursor(text, len(text)))
-            plan["depth"][:-1] = 0  # as its tiles were chosen for; the last lane keeps any drafter busy
+            plan["depth"][:-1] = (
+                0  # as its tiles were chosen for; the last lane keeps any drafter busy
+            )
             pieces = {0: Piece(Task.DECODE, 0, text[:-1])}
             replay, samples = partial(runner.launch, bucket, plan, pieces=pieces), bucket.batch
         rows = np.unique(np.linspace(0, samples - 1, _READ_ROWS).astype(int)).tolist()

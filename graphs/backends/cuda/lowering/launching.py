@@ -53,7 +53,13 @@ class Launching:
         self._launches.append(Launch(key, (x, y, z), passed, site))
 
     def _kernel(
-        self, function: str, arguments: Arguments, warps: int, stages: int = 1, groups: bool = True, resident: int = 1
+        self,
+        function: str,
+        arguments: Arguments,
+        warps: int,
+        stages: int = 1,
+        groups: bool = True,
+        resident: int = 1,
     ) -> str:
         """Its key. Arguments in capitals, and pointers that are None, are compiled in."""
         types, constants = {}, {}

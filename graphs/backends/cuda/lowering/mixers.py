@@ -1,5 +1,7 @@
 """Lowers attention and DeltaNet, and the commits of what they keep."""
 
+from functools import partial
+
 from msgspec.structs import replace
 
 from graphs.backends.cuda import tiling
@@ -68,10 +70,9 @@ class Mixers(Launching):
             "BLOCK": walk.block,
             **sight,
         }
-        choices = {
-            f"stages{n}": Choice(self._kernel("attention.attention", arguments, walk.warps, n))
-            for n in walk.stages
-        }
+        # Moving two accumulators to and from sm_100's tensor memory would spill.
+        kernel = partial(self._kernel, "attention.attention", groups=self._arch == "sm_90")
+        choices = {f"stages{n}": Choice(kernel(arguments, walk.warps, n)) for n in walk.stages}
         self._add_tuned(f"{heads}x{dim}", choices, (across, most), arguments)
         # It reads its share before it waits, so the first of a pass cannot start early.
         self._launches[-1] = replace(self._launches[-1], waits=len(self._launches) > 1)

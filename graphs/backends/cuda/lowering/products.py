@@ -164,7 +164,12 @@ class Products(Launching):
             walk |= {"SPLITS": 1, "SPANS": splits} if one.alone else {"SPLITS": splits, "SPANS": 1}
             walk["STAGES"] = one.stages
             key = self._kernel(
-                "linear.linear", arguments | walk, one.warps, one.stages, _uses_warpgroups(weight), one.resident
+                "linear.linear",
+                arguments | walk,
+                one.warps,
+                one.stages,
+                _uses_warpgroups(weight),
+                one.resident,
             )
             choices[one.name] = Choice(key, one.rows, tiles=one.width // TILE, alone=one.alone)
         if library:
@@ -222,5 +227,7 @@ class Products(Launching):
             "STAGES": walk.stages,
             "FORMAT": weight.format,
         }
-        key = self._kernel("experts.experts", arguments, walk.warps, walk.stages, _uses_warpgroups(weight))
+        key = self._kernel(
+            "experts.experts", arguments, walk.warps, walk.stages, _uses_warpgroups(weight)
+        )
         self._append(key, (tiles, ceil_div(weight.shape[0], TILE)), arguments)
