@@ -9,15 +9,17 @@ import pytest
 from msgspec.structs import replace
 
 from graphs.backends import OTHER_BITS, Recipe, get_backend, no_progress
-from graphs.backends.cuda import cublas, driver, tiling, transfers, tuner
+from graphs.backends.cuda import cublas, driver, pipelines, tiling, transfers, tuner
 from graphs.backends.cuda.launches import LAUNCHES_FILE, Choice, Launches
 from graphs.backends.cuda.lowering import lower
 from graphs.backends.cuda.memory import Memory
+from graphs.backends.cuda.pipelines import Pipeline
 from graphs.build.prepared import open_rig
 from graphs.build.selfcheck import first_logits, relative_error
 from graphs.errors import UserError
 from graphs.memory import all_weights, declare
 from graphs.program.buckets import Bucket
+from graphs.program.ops import Attention, Begin
 from graphs.programs import all_programs
 from graphs.rig import ENDLESS, Lane
 from graphs.runner import Cursor, Piece, empty_plan
@@ -71,7 +73,7 @@ def test_splits_give_the_same_bits_however_programs_share_them(harness):
     for sharers in (1, 2, 4):
         model = subject(f"shared by {sharers}")
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(tiling, "attention_sharers", partial(lambda n, *_: n, sharers))
+            patch.setattr(tiling, "shares", partial(lambda n, *_: n, sharers))
             harness.recipe(model)
         with harness.with_oracle(model) as rigs:
             shape, dtype = declare(model.spec, rigs[0].runner.pages)["target.pool"]
@@ -88,11 +90,11 @@ def test_splits_give_the_same_bits_however_programs_share_them(harness):
 
 
 @on_standin
-def test_uneven_lanes_attend_across_windows_however_many_heads_share_their_keys(harness):
-    """The second lane begins in one window of rows and ends in the next."""
+def test_uneven_lanes_attend_across_tiles_however_many_heads_share_their_keys(harness):
+    """With 5 heads a tile has twelve rows; with 66, a row has two programs."""
     text, sizes = np.arange(30, dtype=np.int32), (27, 9, 1)
     lanes = [Lane(i, piece=Piece(Task.SCORE, 0, text[i : i + n + 1])) for i, n in enumerate(sizes)]
-    for heads in (5, 18):
+    for heads in (5, 66):
         shape = tiny(layers=1, vocab=32, hidden=64, heads=heads, kv_heads=1, head_dim=16)
         model = made_up(f"{heads} heads", shape, None, "fp32", (3,), (0,), (34,), 34)
         with harness.with_oracle(model) as rigs:
@@ -155,9 +157,53 @@ def test_a_mixed_launch_reads_no_matrix_for_rows_that_are_all_padding(harness):
 
 @on_standin
 def test_every_weight_format_agrees_with_the_reference(harness):
-    for format, bound in {"fp16": 0.002, "fp32": 0.002, "int8": 0.02, "int4": 0.02}.items():
+    for format, bound in {"fp16": 0.002, "fp32": 0.002, "int8": 0.02, "int4": 0.02, "fp8": 0.02}.items():
         with harness.with_oracle(subject(format, format, SPLIT_AND_TIED)) as (rig, oracle):
             assert relative_error(first_logits(rig)[0], first_logits(oracle)[0]) < bound
+
+
+@on_standin
+@pytest.mark.parametrize("format", ["bf16", "int4"])
+def test_wide_tiles_that_share_their_splits_or_sum_them_alone_keep_the_bits(harness, format):
+    """Its outputs end inside a program, and its inputs inside a split."""
+    ways = [Pipeline(64, 128, 128, 2, 8), Pipeline(64, 128, 128, 2, 8, alone=True)]
+    pipelines.offered = lambda weight, *_: (64, [pipelines.usual(weight), *ways])
+    shape = tiny(layers=1, hidden=136, intermediate=1030, vocab=32)
+    model = made_up(f"wide {format}", shape, None, format, (1,), (0,), (8,), 9)
+    sites = lower(model.spec, all_programs(model.spec), "sm_89")[0].sites
+    found, piece = set(), Piece(Task.SCORE, 0, range(8))
+    for tuning in [{}, *({s: one.name for s in sites if "linear" in s} for one in ways)]:
+        with open_rig(harness.backend, harness.recipe(model), 9, 1, tuning) as rig:
+            rig.load(0, np.zeros(1, np.int32))
+            rig.round(model.spec.mixed(8), [Lane(0, piece=piece)])
+            assert np.isfinite(logits := rig.logits()[0]).all() and logits.any()
+            found.add(logits.tobytes())
+    assert len(found) == 1
+
+
+@on_standin
+def test_one_long_request_among_short_ones_is_shared_out_and_they_are_not(harness):
+    spec = make_spec(ROUND_SIZED, None, "bf16", (300,), (0, 1), (2,), 4096)
+    name, lengths = "round-b300-k1", [4000, *[200] * 299]
+    program = [op for op in all_programs(spec)[name] if isinstance(op, Begin | Attention)]
+    folder = harness.folder / "shares"
+    folder.mkdir(parents=True)
+    recipe = Recipe(spec, {name: program}, random_weights(spec), "sm_89", folder)
+    harness.backend.derive(recipe, no_progress)
+    with open_rig(harness.backend, recipe, 16, 1) as rig:
+        rig.device.launches.programs[name].pop()  # what would read the shares
+        rig.device.retune({}, [name])
+        for slot, length in enumerate(lengths):
+            rig.runner.load(slot, ENDLESS, Cursor(np.zeros(length, np.int32), 1))
+        # A lane of one row first, so that another straddles the kernel's blocks of rows.
+        rig.round(Bucket(300, 1, False), [Lane(s, drafts=[1] * (s > 0)) for s in range(300)])
+        size = rig.device.launches.scratch["scratch.shares.0"]
+        words = rig.device._transfers.download(rig.device._addresses["scratch.shares.0"], size)
+    records = words.view(np.int32).reshape(-1, tiling.SHARE_WORDS)
+    slot, *_, row, height, split, size = records[1 : 1 + records[0, 0]].T.tolist()
+    assert slot == [0, 0, 0, *range(300)] and row[3:] == list(range(0, 599, 2))
+    assert height == [1] * 4 + [2] * 299
+    assert (split[:5], size[0]) == ([0, 5, 10, 15, 0], 5)  # 315 splits, for 64 shares
 
 
 @on_standin

@@ -56,11 +56,12 @@ class Attending(NamedTuple):
     stages: tuple[int, ...]  # the first is the default
 
 
-def attending(padded_dim: int, tuned: bool) -> Attending:
+def attending(padded_dim: int, warpgroups: bool, tuned: bool) -> Attending:
     stages = (3, 2) if tuned else (3,)
     if padded_dim > 128:  # two sums of 64 such queries would not fit in registers
         return Attending(16, 8192 // padded_dim, 8, stages)
-    return Attending(64, 64, 4, stages)
+    # Without warpgroup products, keys and values pass through registers too.
+    return Attending(64, 64 if warpgroups or padded_dim < 128 else 32, 4, stages)
 
 
 def query_tiles(rows: int, lanes: int, height: int) -> int:

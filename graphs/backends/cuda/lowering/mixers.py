@@ -39,7 +39,8 @@ class Mixers(Launching):
         layers, entries, _, kv_heads, dim = self._buffers[op.branch].shape
         heads, padded = self._buffers[op.query].shape[1], max(16, power_of_two(dim))
         self._narrowed[op.out] = self._input_type(op.reader)
-        walk = tiling.attending(padded, tuned=(heads * dim) ** 2 >= tiling.LEAST_TUNED)
+        groups = self._arch == "sm_90"  # two accumulators in sm_100's tensor memory would spill
+        walk = tiling.attending(padded, groups, tuned=(heads * dim) ** 2 >= tiling.LEAST_TUNED)
         splits, group = ceil_div(self._spec.max_context, SPLIT), heads // kv_heads
         across, height = kv_heads * ceil_div(group, walk.queries), max(1, walk.queries // group)
         tiles, wanted = tiling.query_tiles(op.count, op.batch, height), tiling.shares(across)
@@ -70,8 +71,7 @@ class Mixers(Launching):
             "BLOCK": walk.block,
             **sight,
         }
-        # Moving two accumulators to and from sm_100's tensor memory would spill.
-        kernel = partial(self._kernel, "attention.attention", groups=self._arch == "sm_90")
+        kernel = partial(self._kernel, "attention.attention", groups=groups)
         choices = {f"stages{n}": Choice(kernel(arguments, walk.warps, n)) for n in walk.stages}
         self._add_tuned(f"{heads}x{dim}", choices, (across, most), arguments)
         # It reads its share before it waits, so the first of a pass cannot start early.
