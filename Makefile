@@ -1,6 +1,7 @@
 # make demo        build SmolLM2-1.7B with its draft, and stream an answer with and without speculation
 # make test        lint, types and tests
 # make test-triton the GPU tests again, on the oldest Triton that we support
+# make test-compile   every GPU kernel for five kinds of GPU (see docs/gpu.md)
 # make test-neon, make test-simde   the CPU kernels under emulation (see docs/cpu.md)
 # make test-asan   the CPU kernels under AddressSanitizer
 # make test-real   two real checkpoints against transformers (see docs/models.md)
@@ -18,7 +19,7 @@ SOURCES := pyproject.toml CMakeLists.txt $(wildcard $(addprefix plugins/cpu/*.,c
 GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 DEMO := bundles/smollm2-1.7b
 
-.PHONY: demo preflight test lint race head-check test-triton test-neon test-simde test-asan gpu-wheels gpu-excerpt gpu-check clean survey test-real test-gguf record-formats
+.PHONY: demo preflight test lint race head-check test-compile test-triton test-neon test-simde test-asan gpu-wheels gpu-excerpt gpu-check clean survey test-real test-gguf record-formats
 
 demo: preflight .venv/installed-$(if $(GPU),cuda,base)
 	test -f $(DEMO)/manifest.json || $(BIN)/engine build HuggingFaceTB/SmolLM2-1.7B-Instruct \
@@ -71,6 +72,9 @@ record-formats: .venv/installed-dev
 	$(BIN)/pip install --quiet --upgrade --no-deps --target build/packers auto-gptq==0.7.1 autoawq==0.2.9 \
 	    nvidia-modelopt==0.49.0 omegaconf antlr4-python3-runtime==4.9.3 'pulp<4' nvidia-ml-py
 	$(BIN)/python tests/published/record.py build/packers
+
+test-compile: .venv/installed-dev
+	$(BIN)/pytest tests/cuda/matrix.py
 
 # Triton 3.6's interpreter needs an older NumPy.
 .venv-triton/installed: $(SOURCES)

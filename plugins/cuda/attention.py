@@ -187,7 +187,7 @@ def attention(
     page_table: tl.tensor,
     sinks: tl.tensor,
     out: tl.tensor,
-    partials: tl.tensor,  # [rows, HEADS, SPLITS]: the sums, the top, the total and two unused
+    partials: tl.tensor,  # [splits and rows, HEADS]: the sums, the top, the total and two unused
     arrivals: tl.tensor,
     layer: tl.tensor,
     layer_entry: tl.tensor,  # the layer's first in the branch
@@ -198,7 +198,6 @@ def attention(
     PADDED_DIM: tl.constexpr,
     TABLE_WIDTH: tl.constexpr,
     FIRST_PAGE: tl.constexpr,  # in a row of the table
-    SPLITS: tl.constexpr,
     QUERIES: tl.constexpr,
     BLOCK: tl.constexpr,
     WHOLE: tl.constexpr,
@@ -225,6 +224,7 @@ def attention(
     height = tl.load(share + SHARE.height, cache_modifier=".cg")
     split = tl.load(share + SHARE.split, cache_modifier=".cg")
     size = tl.load(share + SHARE.size, cache_modifier=".cg")
+    parts = tl.load(share + SHARE.parts, cache_modifier=".cg")
     earliest, last, skipped, splits = reach(
         own_last, cached, entry, parent, height, WHOLE, SEEN, ANCHORED, FIRST_SPLIT
     )
@@ -251,6 +251,7 @@ def attention(
     dim = tl.arange(0, PADDED_DIM)[None, :]
     q = tl.load(query + number[:, None] * DIM + dim, live[:, None] & (dim < DIM), 0.0)
     PART: tl.constexpr = PADDED_DIM + 4
+    partials += (parts + height - 1 - end) * (HEADS * PART)  # as if it began with row 0
     alone, gap = size >= splits, skipped * records.SPLIT
     lowest = 0 if FIRST_SPLIT else (earliest - gap) // BLOCK * BLOCK
     stride = tl.where(alone, splits, 1)
@@ -281,17 +282,15 @@ def attention(
         if alone:
             _finish(top, total, sums, number, live, sinks, out, HEADS, DIM)
         else:
-            part = partials + (number * SPLITS + run) * PART
+            part = partials + (run * height * HEADS + number) * PART
             tl.store(part[:, None] + dim, sums, live[:, None])
             tl.store(part + PADDED_DIM, top, live)
             tl.store(part + PADDED_DIM + 1, total, live)
     if alone:
         return
-    counter = arrivals + end * tl.num_programs(0) + tl.program_id(0)
+    counter = arrivals + (index - split // size) * tl.num_programs(0) + tl.program_id(0)
     if arrives_last(counter, tl.cdiv(splits, size)):
-        _merge_parts(
-            partials, sinks, out, end, height, splits, HEADS, KV_HEADS, DIM, PART, SPLITS, QUERIES
-        )
+        _merge_parts(partials, sinks, out, end, height, splits, HEADS, KV_HEADS, DIM, PART, QUERIES)
 
 
 @triton.jit
@@ -306,7 +305,6 @@ def _merge_parts(
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PART: tl.constexpr,
-    SPLITS: tl.constexpr,
     QUERIES: tl.constexpr,
 ) -> None:
     """Few queries at a time, which leaves registers for several parts to be on their way."""
@@ -316,7 +314,7 @@ def _merge_parts(
         _, number, live = _queries(some + tl.arange(0, 16), end, height, HEADS, KV_HEADS, QUERIES)
         top, total, sums = _nothing(16, PADDED_DIM)
         for split in tl.range(splits, num_stages=1, loop_unroll_factor=4):
-            part = partials + (number * SPLITS + split) * PART
+            part = partials + (split * height * HEADS + number) * PART
             top, total, sums = _merge(
                 top,
                 total,

@@ -78,7 +78,7 @@ def multiply(
     """Tensor cores take 64 by 16 but not 16 by 64, so unless rows are many the weights go first."""
     ROWS: tl.constexpr = inputs.shape[0]
     WIDTH: tl.constexpr = weight_row.shape[0]
-    TALL: tl.constexpr = scales is None and ROWS >= 64
+    TALL: tl.constexpr = scales is None and ROWS >= 64 and FORMAT != "fp32"  # its passes would swap
     RAGGED: tl.constexpr = INPUTS % SPAN != 0
     PRECISION: tl.constexpr = "tf32x3" if FORMAT == "fp32" else "tf32"
     part = tl.zeros((ROWS, WIDTH) if TALL else (WIDTH, ROWS), tl.float32)

@@ -13,8 +13,9 @@ from plugins.cuda.overlap import follow
 from plugins.cuda.words import ROW, record_of
 
 # `shares` is a record whose first word counts the others. The first five are of the tile's last
-# row. `split` is the share's first, and `size` the most that any of the tile's shares has.
-SHARE = record_of("slot position cached entry parent row height split size")
+# row. `split` is the share's first, and `size` the most that any of the tile's shares has. If it
+# has several, they leave [splits, rows] of results in the scratch, from `parts` on.
+SHARE = record_of("slot position cached entry parent row height split size parts")
 
 
 @triton.jit
@@ -92,7 +93,7 @@ def share_out(
     shares: tl.tensor,
     count: tl.tensor,
     wanted: tl.tensor,  # shares, which would fill the GPU. There are at most so many extra
-    divisible: tl.tensor,  # rows, from the first, whose parts the scratch can hold
+    room: tl.tensor,  # in the scratch, for the results of so many splits of a row
     HEIGHT: tl.constexpr,
     WHOLE: tl.constexpr,
     SEEN: tl.constexpr,
@@ -111,20 +112,23 @@ def share_out(
         )
         work += tl.sum(splits, 0)
 
-    dealt, chain = count * 0, count * 0
+    dealt, taken, chain = count * 0, count * 0, count * 0
     for start in range(0, count, BLOCK):
         row = start + tl.arange(0, BLOCK)
         height, splits, chain = _tiles(
             rows, row, count, chain, HEIGHT, WHOLE, SEEN, ANCHORED, FIRST_SPLIT
         )
-        size = tl.maximum(tl.where(row < divisible, tl.cdiv(work, wanted), splits), 1)
-        parts = tl.cdiv(splits, size)
-        first = shares + (1 + dealt + tl.cumsum(parts, 0) - parts) * SHARE.words
+        size = tl.maximum(tl.cdiv(work, wanted), 1)
+        needs = tl.where(splits > size, splits * height, 0)
+        parts = taken + tl.cumsum(needs, 0) - needs
+        size = tl.where(parts + needs <= room, size, tl.maximum(splits, 1))
+        sharers = tl.cdiv(splits, size)
+        first = shares + (1 + dealt + tl.cumsum(sharers, 0) - sharers) * SHARE.words
         slot, cached = _field(rows, row, count, ROW.slot), _field(rows, row, count, ROW.cached)
         entry, parent = _field(rows, row, count, ROW.entry), _field(rows, row, count, ROW.parent)
         position = _field(rows, row, count, ROW.position)
-        for part in range(tl.max(parts, 0)):
-            share, exists = first + part * SHARE.words, part < parts
+        for sharer in range(tl.max(sharers, 0)):
+            share, exists = first + sharer * SHARE.words, sharer < sharers
             tl.store(share + SHARE.slot, slot, exists)
             tl.store(share + SHARE.position, position, exists)
             tl.store(share + SHARE.cached, cached, exists)
@@ -132,7 +136,9 @@ def share_out(
             tl.store(share + SHARE.parent, parent, exists)
             tl.store(share + SHARE.row, row, exists)
             tl.store(share + SHARE.height, height, exists)
-            tl.store(share + SHARE.split, part * size, exists)
+            tl.store(share + SHARE.split, sharer * size, exists)
             tl.store(share + SHARE.size, size, exists)
-        dealt += tl.sum(parts, 0)
+            tl.store(share + SHARE.parts, parts, exists)
+        dealt += tl.sum(sharers, 0)
+        taken += tl.sum(needs, 0)
     tl.store(shares, dealt)

@@ -11,56 +11,60 @@ from graphs.backends.cuda.compiler import compile_all
 from graphs.backends.cuda.cubins import AbiError, check_abi
 from graphs.backends.cuda.launches import Kernel
 from graphs.backends.cuda.lowering import lower
+from graphs.build.fit import LARGEST
 from graphs.errors import UserError
 from graphs.memory import declare
 from graphs.programs import all_programs
-from plugins.cuda import sample
+from plugins.cuda import levels, sample, shares
 from plugins.records import MAX_K
 from tests.standin.cubin import Cubin
 from tools.selftest.families import published
 from tools.selftest.heads import published_heads
 from tools.selftest.models import LLAMA_8B, TINY, first_layers, make_spec
 
-BUCKETS = (1, 2, 4, 8), (0, 1, 2, 3, 5), (16, 64, 256), 8192
-SPEC = replace(make_spec(LLAMA_8B, LLAMA_8B, "bf16", *BUCKETS), trees=(3,))
+BUCKETS = LARGEST.batches, (0, 3), LARGEST.chunk_sizes, LARGEST.context
+TWO_LAYERS = first_layers(LLAMA_8B, 2)  # no kernel but two depends on how many there are
+SPEC = replace(make_spec(TWO_LAYERS, TWO_LAYERS, "bf16", *BUCKETS), trees=(3,))
 USUAL = ("linear", "sample", "begin", "verify", "report", "embed", "commit")
 SHARED_KB = {"sm_80": 163, "sm_89": 99, "sm_90": 227, "sm_100": 227, "sm_120": 99}
 
 
-def kernels_to_compile(arch):
-    """Every default, and each other choice and format for one matrix of each epilogue."""
-    launches, kernels = lower(SPEC, all_programs(SPEC), arch)
-    wanted = {launch.kernel for program in launches.programs.values() for launch in program}
-    sites = {name: one for name, one in launches.sites.items() if name.startswith("attention")}
-    for format, matrix in [("bf16", "gate_up"), ("int8", "down"), ("int4", "down")]:
-        # A product does not depend on the number of layers, and one is far quicker to lower.
-        spec = replace(
-            make_spec(first_layers(LLAMA_8B, 1), None, format, *BUCKETS), numerics="fast"
+def products(format, matrices, arch, programs=None):
+    """Every choice for some of a layer's matrices, and the embedding."""
+    spec = replace(make_spec(TWO_LAYERS, None, format, *BUCKETS), numerics="fast")
+    launches, kernels = lower(spec, all_programs(spec), arch)
+    wanted, weights = (
+        {launches.programs["round-b1-k0"][1].kernel},
+        {f"target.0.{m}" for m in matrices},
+    )
+    for name in programs or launches.programs:
+        sites = (
+            one.site for one in launches.programs[name] if one.arguments.get("weight") in weights
         )
-        others, more = lower(spec, all_programs(spec), arch)
-        kernels |= more
-        wanted.add(others.programs["round-b1-k0"][1].kernel)  # the embedding
-        for name in ["round-b1-k0"] if format == "int8" else others.programs:
-            sites |= {
-                one.site: others.sites[one.site]
-                for one in others.programs[name]
-                if one.arguments.get("weight") == f"target.0.{matrix}"
-            }
-    wanted |= {choice.kernel for choices in sites.values() for choice in choices.values()}
+        wanted |= {choice.kernel for site in sites for choice in launches.sites[site].values()}
     return {key: kernels[key] for key in wanted}
+
+
+def assert_sound(kernels, arch, folder):
+    compiled = compile_all(kernels, arch, folder, no_progress)
+    assert compiled and [one for one in compiled.values() if one.spilled_bytes] == []
+    for key, one in compiled.items():
+        assert one.shared_bytes <= SHARED_KB[arch] << 10 and one.registers * one.threads <= 1 << 16
+        cubin = Cubin((folder / f"{key}.cubin").read_bytes())
+        passed = [8 if "*" in one.kernel.types[name] else 4 for name in one.parameters]
+        assert cubin.parameter_sizes == passed + [8] * one.null_pointers
+        assert (cubin.entry, cubin.block) == (one.entry, (one.threads, 1, 1))
 
 
 @pytest.mark.parametrize("arch", SHARED_KB)
 def test_llama_8b_compiles_with_no_spills_and_the_abi_that_we_launch(arch, tmp_path):
-    compiled = compile_all(kernels_to_compile(arch), arch, tmp_path, no_progress)
-    assert len({one.kernel.function for one in compiled.values()}) == 13
-    for key, one in compiled.items():
-        assert one.spilled_bytes == 0, key
-        assert one.shared_bytes <= SHARED_KB[arch] << 10 and one.registers * one.threads <= 1 << 16
-        cubin = Cubin((tmp_path / f"{key}.cubin").read_bytes())
-        passed = [8 if "*" in one.kernel.types[name] else 4 for name in one.parameters]
-        assert cubin.parameter_sizes == passed + [8] * one.null_pointers
-        assert (cubin.entry, cubin.block) == (one.entry, (one.threads, 1, 1))
+    """Every default for an H100, and for others those nearest to spilling. See `matrix.py`."""
+    launches, kernels = lower(SPEC, all_programs(SPEC), arch)
+    defaults = {launch.kernel for program in launches.programs.values() for launch in program}
+    assert len({kernels[key].function for key in defaults}) == 14
+    wanted = {key: kernels[key] for key in defaults if arch == "sm_90" or "attention" in key}
+    wanted |= products("bf16", ["down"], arch, ["prefill-target-4096"])
+    assert_sound(wanted | products("int4", ["down"], arch, ["round-b1-k0"]), arch, tmp_path)
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_120"])
@@ -111,16 +115,17 @@ def test_a_matrix_has_one_cubin_for_all_buckets_and_a_layer_six_kernels():
                 assert (
                     by_weight.setdefault(launch.arguments["weight"], launch.kernel) == launch.kernel
                 )
-    assert len(by_weight) == 2 * (4 * 32 + 1)
-    assert len(launches.programs["round-b1-k0"]) == 6 * 32 + 9
+    assert len(by_weight) == 2 * (4 * 2 + 1)
+    assert len(launches.programs["round-b1-k0"]) == 6 * 2 + 10
     everything = [launch for program in launches.programs.values() for launch in program]
-    assert len({one.kernel for one in everything if "tiles" in one.arguments}) == 1
+    assert len({one.kernel for one in everything if "attention" in one.kernel}) == 1
 
 
 def layer_kernels(spec, index):
     """The kernel and the tuning site of each of a layer's six launches."""
     program = lower(spec, all_programs(spec), "sm_90")[0].programs["round-b1-k0"]
-    return [(launch.kernel, launch.site) for launch in program[2 + 6 * index :][:6]]
+    own = [(one.kernel, one.site) for one in program if not one.kernel.startswith("share_out")]
+    return own[2 + 6 * index :][:6]
 
 
 LAYER = TINY.layers[0]
@@ -151,14 +156,13 @@ def test_a_layer_shares_the_kernels_whose_settings_it_shares_and_no_others(chang
         assert first[1] is None or (first[1] != second[1]) == (name in own.split()), name
 
 
-@pytest.mark.parametrize("group", [1, 3, 4, 7, 16, 18])
-def test_attention_launches_just_the_tiles_that_the_most_uneven_lanes_need(group):
-    height = max(1, tiling.QUERIES // group)
+@pytest.mark.parametrize("height", [1, 2, 4, 5, 16])
+def test_attention_launches_just_the_tiles_that_the_most_uneven_lanes_need(height):
     for rows, lanes in itertools.product(range(1, 13), range(1, 5)):
         cuts = (c for n in range(lanes) for c in itertools.combinations(range(1, rows), n))
         runs = ([b - a for a, b in itertools.pairwise((0, *cut, rows))] for cut in cuts)
         most = max(sum(tiling.ceil_div(size, height) for size in run) for run in runs)
-        assert tiling.query_tiles(rows, lanes, group) == most
+        assert tiling.query_tiles(rows, lanes, height) == most
 
 
 def test_the_widest_bundle_keeps_within_a_grid_and_its_scratch_within_its_logits():
@@ -185,6 +189,7 @@ def test_converted_weights_never_feed_a_warpgroup_product(tmp_path):
 
 def test_scratch_is_sized_for_what_the_kernels_write():
     assert sample.FINDINGS.value == tiling.FINDINGS
+    assert (shares.SHARE.words, levels.TILE.value) == (tiling.SHARE_WORDS, tiling.TILE)
 
 
 @pytest.mark.parametrize(

@@ -157,7 +157,13 @@ def test_a_mixed_launch_reads_no_matrix_for_rows_that_are_all_padding(harness):
 
 @on_standin
 def test_every_weight_format_agrees_with_the_reference(harness):
-    for format, bound in {"fp16": 0.002, "fp32": 0.002, "int8": 0.02, "int4": 0.02, "fp8": 0.02}.items():
+    for format, bound in {
+        "fp16": 0.002,
+        "fp32": 0.002,
+        "int8": 0.02,
+        "int4": 0.02,
+        "fp8": 0.02,
+    }.items():
         with harness.with_oracle(subject(format, format, SPLIT_AND_TIED)) as (rig, oracle):
             assert relative_error(first_logits(rig)[0], first_logits(oracle)[0]) < bound
 
@@ -176,7 +182,8 @@ def test_wide_tiles_that_share_their_splits_or_sum_them_alone_keep_the_bits(harn
         with open_rig(harness.backend, harness.recipe(model), 9, 1, tuning) as rig:
             rig.load(0, np.zeros(1, np.int32))
             rig.round(model.spec.mixed(8), [Lane(0, piece=piece)])
-            assert np.isfinite(logits := rig.logits()[0]).all() and logits.any()
+            logits = rig.logits()[0]
+            assert np.isfinite(logits).all() and logits.any()
             found.add(logits.tobytes())
     assert len(found) == 1
 
@@ -200,7 +207,7 @@ def test_one_long_request_among_short_ones_is_shared_out_and_they_are_not(harnes
         size = rig.device.launches.scratch["scratch.shares.0"]
         words = rig.device._transfers.download(rig.device._addresses["scratch.shares.0"], size)
     records = words.view(np.int32).reshape(-1, tiling.SHARE_WORDS)
-    slot, *_, row, height, split, size = records[1 : 1 + records[0, 0]].T.tolist()
+    slot, *_, row, height, split, size, _ = records[1 : 1 + records[0, 0]].T.tolist()
     assert slot == [0, 0, 0, *range(300)] and row[3:] == list(range(0, 599, 2))
     assert height == [1] * 4 + [2] * 299
     assert (split[:5], size[0]) == ([0, 5, 10, 15, 0], 5)  # 315 splits, for 64 shares

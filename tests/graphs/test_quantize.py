@@ -30,3 +30,11 @@ def test_int8_is_the_nearest_level_even_where_a_scale_has_few_bits(size):
 def test_int4_is_stored_as_the_format_says():
     stored = quantize(np.array([[-8, 7, 0, 1] + [0] * 28], np.float32), "int4")
     assert (stored.values[0, :3].tolist(), stored.scales.tolist()) == ([0xF0, 0x98, 0x88], [[1.0]])
+
+
+@pytest.mark.parametrize("size", [1, 1e-3])
+def test_fp8_keeps_each_weight_within_a_sixteenth_of_itself(size):
+    matrix = size * np.random.default_rng(0).standard_normal((5, 150), np.float32)
+    stored = quantize(matrix, "fp8")
+    assert stored.values.nbytes + stored.scales.nbytes == stored_bytes(matrix.shape, "fp8")
+    np.testing.assert_allclose(dequantize(stored, "fp8", 150), matrix, 1 / 16, size * 1e-5)

@@ -197,6 +197,19 @@ def test_fp8_is_read_as_transformers_dequantises_it(block, scales, tmp_path):
     assert_held(tmp_path / "model", truths, "int8", exact=False)
 
 
+@pytest.mark.parametrize(
+    "weights", [{"strategy": "channel"}, {"strategy": "block", "block_structure": [24, 64]}]
+)
+def test_a_back_end_that_has_fp8_keeps_its_bytes(weights, tmp_path):
+    truths = compressed(model := tmp_path / "model", "float-quantized", **FP8, **weights)
+    bundle = build(model, tmp_path / "bundle", backend="reference")
+    published = load_file(model / "model.safetensors")[f"{DOWN}.weight"].view(torch.uint8)
+    np.testing.assert_array_equal(bundle.weight("target.0.down").values, published.numpy())
+    tensors, formats = stored(model, replace(SMALL, backend="reference"))
+    assert formats[f"{DOWN}.weight"] == "fp8"
+    assert max(error(tensors[name], truths[name]) for name in truths) < 5e-4  # a scale's rounding
+
+
 def test_mxfp4_experts_are_runs_of_rows_as_transformers_unpacks_them(tmp_path):
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 

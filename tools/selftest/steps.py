@@ -188,6 +188,7 @@ def _time(subject: Subject, harness: Harness, stored: bool = True) -> Figures:
         "bandwidth_gb_per_s": bandwidth / 1e9,
         "round_ms": {name: round(one.median_ms, 4) for name, one in timings.items()},
         "mixed_ms": mixed,
+        **({} if stored else {"tuning": dict(tuning)}),
     }
 
 

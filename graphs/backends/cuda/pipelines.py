@@ -36,13 +36,18 @@ _BF16 = {
     128: [Pipeline(64, 64, 64, 4), Pipeline(128, 128, 64, 3)],
     256: [Pipeline(128, 128, 64, 3), Pipeline(128, 256, 64, 4, 8)],
     512: [Pipeline(128, 128, 64, 3), Pipeline(128, 128, 64, 5, 8, True)],
+    1536: [
+        Pipeline(128, 128, 64, 5, 8, True),
+        Pipeline(128, 256, 64, 4, 8),
+        Pipeline(128, 128, 64, 3),
+    ],
     4096: [
         Pipeline(128, 128, 64, 5, 8, True),
         Pipeline(128, 256, 64, 4, 8),
         Pipeline(128, 128, 64, 3),
     ],
 }
-_WIDER_FLOATS = {32: [], 4096: [Pipeline(64, 64, 32, 4)]}
+_WIDER_FLOATS = {32: [], 4096: [Pipeline(64, 64, 64, 3)]}
 _LEVELS = {
     8: [Pipeline(8, 64, 256, 4, resident=4)],
     16: [Pipeline(16, 64, 256, 4)],

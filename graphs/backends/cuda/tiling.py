@@ -6,7 +6,8 @@ from graphs.models.weights import Weight
 
 TILE = 64  # outputs of a matrix product that are stored, and normed, together
 TALLEST, WIDEST = 128, 256  # rows and outputs to one of its programs
-SHARE_WORDS = 9  # of a record in `plugins/cuda/shares.py`
+PARTS_BYTES = 256 << 20  # of scratch, for attention's splits. A pass that needs more fills the GPU
+SHARE_WORDS = 10  # of a record in `plugins/cuda/shares.py`
 ROPE_HEADS = 8
 PAIRS = 16  # of rows and one expert, to a program of its product
 GROUPS = 32  # maxima that each block of the vocabulary offers to the search for a cut
@@ -15,7 +16,6 @@ LEAST_TUNED = 1 << 18  # weights; a smaller matrix costs one launch, however it 
 
 _PROGRAMS = 264  # two for each SM of the largest GPUs, which is what saturates their memory
 _LEAST_SPAN = 512  # a shorter split spends its time filling the pipeline
-_PARTS_BYTES = 256 << 20  # of scratch, for attention's splits
 _PREFETCHED_BYTES = 16 << 20  # of a matrix: more would push what came first out of L2
 
 
@@ -56,8 +56,8 @@ class Attending(NamedTuple):
     stages: tuple[int, ...]  # the first is the default
 
 
-def attending(padded_dim: int, warpgroups: bool, tuned: bool) -> Attending:
-    stages = (3, 2) if tuned else (3,)
+def attending(padded_dim: int, warpgroups: bool) -> Attending:
+    stages = (3,)
     if padded_dim > 128:  # two sums of 64 such queries would not fit in registers
         return Attending(16, 8192 // padded_dim, 8, stages)
     # Without warpgroup products, keys and values pass through registers too.
@@ -73,11 +73,6 @@ def query_tiles(rows: int, lanes: int, height: int) -> int:
 def shares(across: int) -> int:
     """How many fill the GPU, if each takes so many programs. It never changes the bits."""
     return max(1, min(64, _PROGRAMS // across))
-
-
-def divisible_rows(row_bytes: int) -> int:
-    """How many may have their splits shared. A pass with more rows fills the GPU without."""
-    return max(1, min(256, _PARTS_BYTES // row_bytes))
 
 
 class Blocks(NamedTuple):

@@ -16,7 +16,10 @@ import numpy as np
 from graphs.backends import OTHER_BITS, Progress, Recipe
 from graphs.backends.cuda.device import CudaDevice
 from graphs.backends.cuda.launches import LIBRARY, OVERLAP, Launches
+from graphs.backends.cuda.tiling import TALLEST
+from graphs.memory import declare
 from graphs.program.buckets import Bucket, Chunk
+from graphs.program.buffers import CARRY
 from graphs.rig import ENDLESS, Rig, rig_pages
 from graphs.runner import Cursor, Piece, Runner, empty_plan
 from graphs.spec import Spec
@@ -41,7 +44,7 @@ def tune(
         if not sites:
             return tuning
         # Beside the defaults, which are slow for many rows, a site's own time would not show.
-        others = likely(device.launches)
+        others = _likely(device.launches)
         device.retune(others, [one.name for one in spec.chunks])
         probe = _Probe(Rig(Runner(spec, device, pages)), clock)
         for done, (site, (program, choices)) in enumerate(sites.items()):
@@ -60,7 +63,7 @@ def tune(
     return tuning
 
 
-def likely(launches: Launches) -> dict[str, str]:
+def _likely(launches: Launches) -> dict[str, str]:
     """At each site, the first choice after the default."""
     choices = {site: [c for c in own if c != LIBRARY] for site, own in launches.sites.items()}
     return {site: own[1] for site, own in choices.items() if len(own) > 1}
@@ -71,14 +74,17 @@ def pool_pages(spec: Spec) -> int:
 
 
 def _sites(launches: Launches) -> dict[str, tuple[str, list[str]]]:
-    """For each site that has a choice, the first program that it appears in, and its choices."""
-    sites = {}
+    """For each site that has a choice, the program to time it in, and its choices."""
+    sites, rows = {}, dict[str, int]()
     if launches.overlaps:  # first, since it changes which pipelines are best
         sites[OVERLAP] = (next(iter(launches.programs)), ["off", "on"])
     for name, program in launches.programs.items():
         for launch in program:
             if launch.site and len(choices := launches.sites[launch.site]) > 1:
-                sites.setdefault(launch.site, (name, list(choices)))
+                # The first; but tall tiles are tried where they have most rows.
+                count = max(TALLEST, int(launch.arguments.get("count", 0)))
+                if count > rows.get(launch.site, 0):
+                    sites[launch.site], rows[launch.site] = (name, list(choices)), count
     return sites
 
 
@@ -99,7 +105,8 @@ class _Probe:
         most = max(2048, spec.chunk_sizes[-1])
         self._tokens = np.random.default_rng(0).integers(spec.vocab, size=most, dtype=np.int32)
         rig.start_all(dict.fromkeys(range(spec.slots), self._tokens[:length]))
-        self._requests = rig.device.read("requests", spec.slots)
+        changing = {"requests", CARRY} & declare(spec, 0).keys()
+        self._saved = {name: rig.device.read(name, spec.slots) for name in changing}
         rig.runner.copy_state(0, spec.snapshots[0])
         buckets = (*spec.buckets, *spec.mixed_buckets)
         self._starts = {one.name: partial(self._catch_up, one) for one in spec.chunks}
@@ -122,7 +129,8 @@ class _Probe:
         runner, device, plan = self._rig.runner, self._rig.device, empty_plan(bucket.batch)
         plan["slot"], plan["depth"] = np.arange(bucket.batch), bucket.k
         plan["hosted"], plan["drafts"] = not bucket.drafted, self._tokens[:MAX_K]
-        device.write("requests", self._requests)
+        for name, saved in self._saved.items():
+            device.write(name, saved)
         for slot in range(bucket.batch if runner.spec.states else 0):
             runner.copy_state(runner.spec.snapshots[0], slot)
         device.write("plan", plan)

@@ -40,24 +40,24 @@ class Mixers(Launching):
         heads, padded = self._buffers[op.query].shape[1], max(16, power_of_two(dim))
         self._narrowed[op.out] = self._input_type(op.reader)
         groups = self._arch == "sm_90"  # two accumulators in sm_100's tensor memory would spill
-        walk = tiling.attending(padded, groups, tuned=(heads * dim) ** 2 >= tiling.LEAST_TUNED)
+        walk = tiling.attending(padded, groups)
         splits, group = ceil_div(self._spec.max_context, SPLIT), heads // kv_heads
         across, height = kv_heads * ceil_div(group, walk.queries), max(1, walk.queries // group)
         tiles, wanted = tiling.query_tiles(op.count, op.batch, height), tiling.shares(across)
-        most, row_words = min(tiles + wanted, tiles * splits), heads * splits * (padded + 4)
-        divisible = min(op.count, tiling.divisible_rows(4 * row_words)) * (splits > 1)
+        most, part_words = min(tiles + wanted, tiles * splits), heads * (padded + 4)
+        room = min(op.count * splits, tiling.PARTS_BYTES // (4 * part_words)) * (splits > 1)
         sight: Arguments = {
             "WHOLE": op.block,
             "SEEN": op.window,
             "ANCHORED": op.anchored and op.window is not None,
             "FIRST_SPLIT": op.first_split,
         }
-        dealing: Arguments = {"HEIGHT": height, "wanted": wanted, "divisible": divisible}
+        dealing: Arguments = {"HEIGHT": height, "wanted": wanted, "room": room}
         arguments: Arguments = {
             "shares": self._share_out(op, most, dealing | sight),
             **self._pointers(op, "query pool branch page_table sinks out"),
-            "partials": self._scratch("partials", divisible * row_words),
-            "arrivals": self._scratch("arrivals", divisible * across, "i32"),
+            "partials": self._scratch("partials", room * part_words),
+            "arrivals": self._scratch("arrivals", (most + 1) * across, "i32"),
             "layer": op.layer,
             "layer_entry": op.layer * entries,
             "LAYERS": layers,
@@ -66,7 +66,6 @@ class Mixers(Launching):
             "DIM": dim,
             "PADDED_DIM": padded,
             **self._pages(op),
-            "SPLITS": splits,
             "QUERIES": walk.queries,
             "BLOCK": walk.block,
             **sight,

@@ -135,7 +135,7 @@ class Products(Launching):
             **read,
             **(self._begin_norm(op) if op.next_norm else {"next_norm": None, "next_x": None}),
             "partials": self._scratch("partials", op.count * padded * parts),
-            "arrivals": self._scratch("arrivals", ceil_div(op.count, 16) * tiles.columns, "i32"),
+            "arrivals": self._scratch("arrivals", ceil_div(op.count, 8) * tiles.columns, "i32"),
             "count": op.count,
             "sparse": self._sparse,
             "ahead": tiles.ahead,
