@@ -2,14 +2,20 @@
 
 from engine.core.loop import Core
 from engine.core.messages import Alarm, Level, Published
+from engine.core.outbox import Outbox
 
 
 class Auditor:
-    def __init__(self, core: Core) -> None:
+    def __init__(self, core: Core, outbox: Outbox | None = None) -> None:
         self._core, self._dropped, self._broken = core, 0, 0
+        self._outbox, self._waiting = outbox or Outbox(), 0
 
     def step(self) -> list[Alarm | Published]:
-        core, counters, alarms = self._core, self._core.counters, list[Alarm | Published]()
+        """What to send to the front."""
+        core, counters, alarms = self._core, self._core.counters, []
+        scheduler = core.scheduler
+        if len(scheduler.waiting) > self._waiting and (held := self._outbox.flush()):
+            return [*held]  # before a prompt is read, which may take long
         try:
             events = core.step()
         except MemoryError:
@@ -22,7 +28,9 @@ class Auditor:
             detail = "the draft's logits are not finite"
             alarms.append(self._alarm("draft_not_finite", detail, broken))
         self._dropped, self._broken = self._dropped + dropped, self._broken + broken
-        return [*alarms, Published(events)] if events else alarms
+        self._waiting = len(scheduler.waiting)
+        steady = len(events) == len(scheduler.running) > 0 and not alarms
+        return [*alarms, *self._outbox.put(events, steady)]
 
     def last_words(self) -> Alarm:
         """After `PageTableCorrupt`. No token of that launch was sent, so every answer can go on."""

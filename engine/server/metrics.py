@@ -2,13 +2,21 @@
 
 import asyncio
 import contextlib
+import time
+from bisect import bisect_left
 from collections import Counter as Tally
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Info, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
 
 from engine.control.decisions import Decision
 from engine.control.remote_records import RemoteStats
@@ -21,6 +29,24 @@ from graphs.bundle.source import Bundle
 PREFIX = "draftgraph_"
 _FRESH_SECONDS = 0.5  # that a scrape waits for the core, before its last answer must do
 _SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 6)]
+
+
+class _Gaps:
+    """A histogram for every round of every answer. The library's, with its locks, is too slow."""
+
+    def __init__(self) -> None:
+        self._counts, self._sum, self._created = [0] * (len(_SECONDS) + 1), 0.0, time.time()
+
+    def observe(self, seconds: float) -> None:
+        self._counts[bisect_left(_SECONDS, seconds)] += 1
+        self._sum += seconds
+
+    def metric(self) -> Metric:
+        name, text = PREFIX + "inter_token_latency_seconds", "Between two rounds of an answer"
+        buckets = zip([*map(str, _SECONDS), "+Inf"], accumulate(self._counts), strict=True)
+        family = HistogramMetricFamily(name, text, [*buckets], self._sum)
+        family.add_sample(name + "_created", {}, self._created)
+        return family
 
 
 class Metrics:
@@ -41,7 +67,7 @@ class Metrics:
         self._output = count("generation_tokens", "Delivered by answers that were not cancelled")
         self._first = latency("time_to_first_token", "From arrival")
         self._each = latency("time_per_output_token", "An answer's mean, after its first round")
-        self._gap = latency("inter_token_latency", "Between two rounds of an answer")
+        self._gap = _Gaps()
         self._whole = latency("e2e_request_latency", "From arrival to the end")
         self._lanes: Tally[tuple[int, int]] = Tally()  # by drafts made and accepted
         self._asked: list[Metric] = []
@@ -105,7 +131,7 @@ class Metrics:
             self._decision = next(reversed(explained.decisions), None)
 
     def collect(self) -> list[Metric]:
-        return [*self._asked, *self.extra()]
+        return [self._gap.metric(), *self._asked, *self.extra()]
 
     def _drafting(self, deepest: int) -> Iterator[Metric]:
         """Named and meant as in vLLM, so that its dashboards carry over."""

@@ -36,7 +36,8 @@ class Answer:
         self._thoughts, self._parser = thoughts, calls
         self._stand_ins, self._unseen = stand_ins, dict.fromkeys(map(ord, stand_ins.values()))
         self._min_tokens, self._thought = min_tokens, ""  # what no delta has had yet
-        self.text = self.reasoning = ""
+        self._said: list[str] = []
+        self._reasoned: list[str] = []
         self._calls: list[CallPiece] = []
         self.prompt_tokens = prompt_tokens
         self.tokens: list[int] = []
@@ -44,6 +45,14 @@ class Answer:
         self.prompt_logprobs: list[Logprob] = []  # from the prompt's second token
         self.rounds = self.drafted = self.accepted = self.cached_tokens = 0
         self.finish_reason: str | None = None
+
+    @property
+    def text(self) -> str:
+        return "".join(self._said)
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(self._reasoned)
 
     @property
     def tool_calls(self) -> list[dict[str, Any]]:
@@ -82,7 +91,8 @@ class Answer:
         return rest + self._stops.finish()
 
     def _delta(self, text: str, tokens: Sequence[int], logprobs: Sequence[Logprob]) -> Delta:
-        thought, self._thought, calls = self._thought, "", list[CallPiece]()
+        thought, self._thought = self._thought, ""
+        calls: list[CallPiece] = []
         if self._unseen:
             text, thought = text.translate(self._unseen), thought.translate(self._unseen)
         if self._parser:
@@ -90,8 +100,9 @@ class Answer:
             self._calls += calls
             if self._calls and self.finish_reason == "stop":
                 self.finish_reason = "tool_calls"
-        self.text += text
-        self.reasoning += thought
+        self._said.append(text)
+        if thought:
+            self._reasoned.append(thought)
         return Delta(text, tokens, logprobs, thought, calls)
 
     def _match(self, text: str, last: bool = False) -> str:

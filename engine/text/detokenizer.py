@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, decoders
 
 _UNFINISHED = "\ufffd"
 _CONTEXT = 8  # tokens kept when the window is cut; more than any character needs
@@ -20,9 +20,14 @@ class Detokenizer:
         special: frozenset[int],
         before: Sequence[int] = (),
         stops: Sequence[str] = (),
+        known: dict[int, str] | None = None,
     ) -> None:
+        """Those of one tokenizer may share `known`, in which they keep tokens' texts."""
         self._tokenizer, self._special = tokenizer, special
         self._falls_back = bool(tokenizer.decoder) and tokenizer.decoder.decode(["<0x41>"]) == "A"
+        # Only there is a token's text sure to be the same after any whole character.
+        self._learns = isinstance(tokenizer.decoder, decoders.ByteLevel)
+        self._known = {} if known is None else known
         self._last_bytes = {stop[-1].encode(errors="replace")[-1] for stop in stops}
         self._window = [token for token in before[-_CONTEXT:] if self._has_text(token)]
         if self._decode().endswith(_UNFINISHED):
@@ -31,6 +36,10 @@ class Detokenizer:
         self._settled = len(self._window)  # tokens whose text is all sent
 
     def push(self, token: int) -> str:
+        settled = self._settled == len(self._window)
+        if settled and (fresh := self._known.get(token)) and token not in self._special:
+            self._window, self._sent, self._settled = [token], len(fresh), 1
+            return fresh
         if not self._has_text(token):
             return ""
         self._window.append(token)
@@ -40,6 +49,8 @@ class Detokenizer:
         if text.endswith(_UNFINISHED):
             return self._push_unfinished(text)
         fresh = text[self._sent :]
+        if settled and self._learns:
+            self._known[token] = fresh
         # The tokens just sent begin at a character's edge, so they can be the next window's start.
         del self._window[: self._settled]
         self._sent, self._settled = len(self._decode()), len(self._window)

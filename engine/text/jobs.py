@@ -72,6 +72,7 @@ class Jobs:
         self._unwritten = self.prompts.special_tokens - self._markers(Think(), Hermes())
         # A vocabulary may have thousands of special tokens, so answers share these sets.
         self._silent_by_kinds: dict[tuple[type, ...], frozenset[int]] = {}
+        self._texts: dict[int, str] = {}
         self._drops_space = bool(tokenizer.decoder) and tokenizer.decoder.decode(["▁a"]) == "a"
 
     def characters_of(self, token: int, job: Job) -> int:
@@ -84,7 +85,8 @@ class Jobs:
         chat, least = job.chat, job.sampling.min_tokens
         # Where a text is continued, its end decides whether the answer begins with a space.
         before = [] if chat and not chat.continues else job.prompt
-        detokenizer = Detokenizer(self.prompts.tokenizer, self._silent(chat), before, job.stops)
+        tokenizer, silent = self.prompts.tokenizer, self._silent(chat)
+        detokenizer = Detokenizer(tokenizer, silent, before, job.stops, self._texts)
         thoughts = calls = None
         if chat and chat.thoughts:
             thoughts = ThoughtParser(chat.thoughts, bool(chat.thinking), chat.continues)

@@ -34,10 +34,13 @@ def pieces_tokenizer():
 
 
 PIECES = pieces_tokenizer()
+_KNOWN = {}
 
 
 def stream(tokenizer, special, tokens, before=()):
-    detokenizer = Detokenizer(tokenizer, frozenset(special), before)
+    """What one stream learns of a token's text, all later ones use."""
+    known = _KNOWN.setdefault(id(tokenizer), {})
+    detokenizer = Detokenizer(tokenizer, frozenset(special), before, known=known)
     return "".join(map(detokenizer.push, tokens)) + detokenizer.finish()
 
 

@@ -59,3 +59,8 @@ def test_a_short_soak_answers_or_refuses_everything_and_leaks_no_page(bundle):
 def test_the_fronts_cost_is_measured_for_every_case(bundle):
     figures = front.measure(bundle.path, turns=1, tokens=8)
     assert len(figures) == len(front.CASES) and all(f["request_us"]["median"] > 0 for f in figures)
+
+
+def test_the_front_is_measured_at_a_given_pace(bundle):
+    found = front.keep_pace(bundle.path, front.Pace(4, 4000, 8), turns=2)
+    assert found["delivered"]["least"] > 0 and found["core_percent"]["least"] > 0

@@ -14,7 +14,8 @@ from pathlib import Path
 
 import msgspec
 
-from engine.core.messages import Cancel, Command, Emitted, Published, Ready, Start
+from engine.core.messages import Cancel, Command, Emitted, Ready, Start
+from engine.core.outbox import Outbox
 from engine.framing import frame, unframe
 from engine.release.deployment import Setup
 from engine.request import Submit
@@ -22,6 +23,8 @@ from engine.server import main as server
 from engine.server.access import Listeners
 from graphs.bundle.source import Bundle
 from plugins.records import Status
+
+_CATCH_UP_SECONDS = 0.005
 
 
 def _rounds(submit: Submit) -> Iterator[Emitted]:
@@ -34,9 +37,11 @@ def _rounds(submit: Submit) -> Iterator[Emitted]:
 def _core(link: socket.socket, round_seconds: float) -> None:
     decode, buffer = msgspec.msgpack.Decoder(Start | Command).decode, bytearray()
     running: dict[int, Iterator[Emitted]] = {}
+    outbox, due = Outbox(), 0.0
     link.sendall(frame(Ready(0, "token-equal", 0)))
     while True:
         if select.select([link], [], [], 0 if running else None)[0]:
+            due = due if running else time.monotonic()
             if not (data := link.recv(1 << 18)):
                 return
             buffer += data
@@ -46,10 +51,13 @@ def _core(link: socket.socket, round_seconds: float) -> None:
                 elif isinstance(command, Cancel):
                     running.pop(command.key, None)
         if round_seconds:
-            time.sleep(round_seconds)
-        events = {key: event for key, rounds in running.items() if (event := next(rounds, None))}
-        running = {key: running[key] for key in events}
-        link.sendall(frame(Published([*events.values()])))
+            # Sleep overshoots, and the next rounds make up for that.
+            due = max(due, (now := time.monotonic()) - _CATCH_UP_SECONDS) + round_seconds
+            time.sleep(max(0, due - now))
+        shares = [*map(next, running.values())]
+        running = {one.key: running[one.key] for one in shares if not one.status}
+        for message in outbox.put(shares, steady=bool(running)):
+            link.sendall(frame(message))
 
 
 def main() -> None:
