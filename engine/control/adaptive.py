@@ -5,7 +5,6 @@ The drafter's K stands until the hysteresis lets it change. Host drafts take any
 they promise more than what stands.
 """
 
-import itertools
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -13,7 +12,7 @@ from msgspec.structs import replace
 from engine.control.acceptance import VERDICT
 from engine.control.costs import Costs
 from engine.control.decisions import PLAIN, Action, Candidate, Decision, Load, Observation
-from engine.control.host_drafts import FEW, SAMPLE, HostDrafts
+from engine.control.host_drafts import FEW, LOOKS, HostDrafts
 from engine.control.hysteresis import ENABLE, Hysteresis, SaturationGate
 from engine.control.policy import Policy
 from engine.control.pricing import Batch, Forecast, forecast, price
@@ -25,6 +24,7 @@ from graphs.program.buckets import Bucket
 from graphs.spec import Spec
 
 REVIEW_ROUNDS = 8  # between two pricings of the same requests, or as many as there are requests
+SAMPLE = 4  # of many requests, whose host drafts are looked at in turn
 HORIZON = 128  # tokens over which a catch-up must pay, if the request may run that long
 
 
@@ -46,8 +46,13 @@ class Adaptive(Policy):
         self._forecasts: list[Forecast] = []
         self._lanes: dict[int, list[int]] = {}  # by K, each forecast's depth
         self._standing = PLAIN
-        self._sample: list[Request] = []  # those that stand for many
+        self._sample: dict[int, Request] = {}
         self._challenger: tuple[Candidate, Action] | None = None  # host drafts that beat it
+
+    def admit(self, request: Request, speculating: bool) -> None:
+        super().admit(request, speculating)
+        for host in self._hosts:
+            host.admit(request)
 
     def forget(self, request: Request) -> None:
         super().forget(request)
@@ -71,7 +76,7 @@ class Adaptive(Policy):
         standing = self._feasible[self.hysteresis.k]
         if reviewed or changed:
             self._stand_at(standing.k)
-        priced = self._challenge(ready, load, standing) if reviewed or len(ready) <= FEW else []
+        priced = self._challenge(ready, load, standing, reviewed)
         action, reason = self._settle(ready, load, standing)
         if reviewed or changed or priced or reason:
             reason = reason or changed or "held"
@@ -98,25 +103,34 @@ class Adaptive(Policy):
         for host in self._hosts:
             host.reprice()
 
-    def _challenge(self, ready: list[Request], load: Load, standing: Candidate) -> list[Candidate]:
+    def _challenge(
+        self, ready: list[Request], load: Load, standing: Candidate, reviewed: bool
+    ) -> list[Candidate]:
         """Finds the best host drafts that beat what stands. Returns what was priced anew."""
-        looked_at = ready if len(ready) <= FEW else self._resample(ready)
-        sample, weight = [*filter(self.decides_for, looked_at)], len(ready) / len(looked_at)
-        self._challenger = None
-        priced: list[Candidate] = []
-        for host in self._hosts:
-            best, anew = host.consider(sample, weight, self._batch, load, standing)
+        if len(ready) <= FEW:
+            served = [*filter(self.decides_for, ready)]
+            found = [host.consider_few(served, self._batch, load, standing) for host in self._hosts]
+        else:
+            request = self._next_sampled(ready)
+            for host in self._hosts:
+                host.look_at(request, self.decides_for(request), standing)
+            if not reviewed and self._round % (LOOKS // 2):
+                return []
+            found = [host.consider_many(self._batch, load, standing) for host in self._hosts]
+        self._challenger, priced = None, []
+        for host, (best, anew) in zip(self._hosts, found, strict=True):
             priced += anew
             if best and (self._challenger is None or best.rate > self._challenger[0].rate):
                 self._challenger = (best, host.actions[best.k])
         return priced
 
-    def _resample(self, ready: list[Request]) -> list[Request]:
-        """A proposer must read all of a request to price it, so one stays until it ends."""
-        kept = [request for request in self._sample if request in ready]
-        newest = (request for request in reversed(ready) if request not in kept)
-        self._sample = [*kept, *itertools.islice(newest, SAMPLE - len(kept))]
-        return self._sample
+    def _next_sampled(self, ready: list[Request]) -> Request:
+        """A proposer must read all of a request that it prices, so a sample lasts until it ends."""
+        place = self._round % SAMPLE
+        if (request := self._sample.get(place)) is None or request.slot < 0:
+            newest = (one for one in reversed(ready) if one not in self._sample.values())
+            request = self._sample[place] = next(newest)
+        return request
 
     def _settle(
         self, ready: list[Request], load: Load, standing: Candidate
@@ -154,7 +168,7 @@ class Adaptive(Policy):
             if self._drafter and request in self._drafter.tracks:
                 self._drafter.expect(request, afresh=True)
             for host in self._hosts:
-                host.refresh(request, many=len(ready) > FEW)
+                host.refresh(request)
 
     def _review_is_due(self, ready: list[Request], load: Load) -> bool:
         batch, count = self._batch, len(ready)

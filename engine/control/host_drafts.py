@@ -1,8 +1,11 @@
 """Prices a round of one proposer's host drafts, against the action that stands.
 
-Such drafts need no cache and no warning, so they can take any single round.
+Such drafts need no cache and no warning, so they can take any single round. A few requests are
+priced as they are, every round. Many are priced by what some of them offered in the last rounds,
+and each goes as deep as a table says for its cue.
 """
 
+from collections import deque
 from collections.abc import Sequence
 
 from engine.control.acceptance import Rates
@@ -11,10 +14,12 @@ from engine.control.decisions import Action, Candidate, Load
 from engine.control.pricing import Batch, Forecast, forecast, price
 from engine.control.proposer import AT_DEPTH, MOST_CUE, Proposer
 from engine.request import Request
-from graphs.program.buckets import Bucket
 
-FEW = 8  # requests up to which host drafts are priced every round
-SAMPLE = 4  # of any more, this many stand for all
+FEW = 8
+LOOKS = 32  # that stand for many requests. Fewer, and one lucky match would pass for the rule
+_NOTHING = Rates([0.0], [0.0])
+
+Priced = tuple[Candidate | None, list[Candidate]]  # what beats the standing action; all that is new
 
 
 class HostDrafts:
@@ -25,58 +30,77 @@ class HostDrafts:
         self.actions = {k: Action(proposer, k, self.limits) for k in self._depths}
         # By the requests' cues and the time allowed: the best candidate, and each request's depth.
         self._known: dict[tuple[float, ...], tuple[Candidate | None, list[int]]] = {}
-        self._row_worth = 0.0  # in tokens, as of the last pricing
+        self._looks: deque[Forecast] = deque(maxlen=LOOKS)
+        self._rates = _NOTHING  # of the last request that was looked at
+        self._usual = [*AT_DEPTH[0]]  # the table of all that have none of their own yet
+        self._row_worth: float | None = None  # in tokens, while many are priced
+
+    def admit(self, request: Request) -> None:
+        self.limits[request] = self._usual
 
     def reprice(self) -> None:
         """The requests or the costs have changed."""
         self._known.clear()
 
-    def refresh(self, request: Request, many: bool) -> None:
-        """Among many requests, each keeps a table of depths in place of a pricing every round."""
+    def refresh(self, request: Request) -> None:
         if (track := self.proposer.tracks.get(request)) and track.history.has_news:
             rates = self.proposer.expect(request, afresh=True)
-            if many:
+            if self._row_worth is not None:
                 self.limits[request] = _depths_by_cue(rates, self._depths[-1], self._row_worth)
 
-    def consider(
-        self, sample: list[Request], weight: float, batch: Batch, load: Load, standing: Candidate
-    ) -> tuple[Candidate | None, list[Candidate]]:
-        """The best candidate, if it beats what stands, and those that were priced anew.
+    def look_at(self, request: Request, served: bool, standing: Candidate) -> None:
+        """One of many, whose drafts the policy chooses if it is `served`."""
+        if served and (cue := self.proposer.track(request).cue()):
+            self._rates = self.proposer.expect(request)
+            self._looks += self._forecasts([request], [cue], standing)
+        else:
+            self._looks.append(forecast(request, _NOTHING, 0, 0, 0.0, False))
 
-        Each request of the sample stands for `weight`.
-        """
-        tracks, start = self.proposer.tracks, self.proposer.track
-        cues = [(tracks.get(request) or start(request)).cue() for request in sample]
+    def consider_few(
+        self, requests: list[Request], batch: Batch, load: Load, standing: Candidate
+    ) -> Priced:
+        tracks, start, self._row_worth = self.proposer.tracks, self.proposer.track, None
+        cues = [(tracks.get(request) or start(request)).cue() for request in requests]
         if not any(cues):
             return None, []
         key = (*cues, load.time_ms)
         candidates: list[Candidate] = []
         if key not in self._known:
             batch = batch.at(standing.rate, load)
-            forecasts = self._forecasts(sample, cues, standing)
-            self._known[key] = self._best(batch, forecasts, weight, candidates)
+            forecasts = self._forecasts(requests, cues, standing)
+            self._known[key] = self._best(batch, forecasts, 1.0, candidates)
         best, depths = self._known[key]
-        if best and weight == 1:
-            for request, depth in zip(sample, depths, strict=True):
+        if best:
+            for request, depth in zip(requests, depths, strict=True):
                 self.limits[request] = AT_DEPTH[depth]
+        return best, candidates
+
+    def consider_many(self, batch: Batch, load: Load, standing: Candidate) -> Priced:
+        looks, candidates = [*self._looks], list[Candidate]()
+        if 2 * len(looks) < LOOKS or not any(one.survival for one in looks):
+            return None, []
+        weight = batch.requests / len(looks)
+        best, _ = self._best(batch.at(standing.rate, load), looks, weight, candidates)
+        if self._row_worth is None:  # their limits are from when they were few
+            self.limits.update(dict.fromkeys(self.limits, self._usual))
+        costs, k = self._costs, best.k if best else self._depths[0]
+        bucket = costs.buckets[batch.size, k, False]
+        row_ms = costs.planes[bucket].next_row_ms(batch.requests * (k + 2) // 2)
+        self._row_worth = row_ms * costs.scale(bucket)[1] * (best or standing).rate
+        self._usual[:] = _depths_by_cue(self._rates, self._depths[-1], self._row_worth)
         return best, candidates
 
     def _best(
         self, batch: Batch, forecasts: list[Forecast], weight: float, candidates: list[Candidate]
     ) -> tuple[Candidate | None, list[int]]:
-        costs, rate = self._costs, batch.rate
-        best, chosen = None, []
+        rate, best, chosen = batch.rate, None, []
         for k in self._depths:
-            candidate, depths = price(costs, batch, self.proposer, k, forecasts, weight)
+            candidate, depths = price(self._costs, batch, self.proposer, k, forecasts, weight)
             candidates.append(candidate)
             if any(depths) and not candidate.refused and candidate.rate > rate:
                 rate, best, chosen = candidate.rate, candidate, depths
             if max(depths) < k:
                 break  # nobody would go deeper
-        if best and weight > 1:
-            bucket = Bucket(batch.size, best.k, False)
-            row_ms = costs.planes[bucket].next_row_ms(batch.requests * (best.k + 2) // 2)
-            self._row_worth = row_ms * costs.scale(bucket)[1] * rate
         return best, chosen
 
     def _forecasts(

@@ -3,6 +3,7 @@
 import itertools
 import math
 import struct
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -31,6 +32,7 @@ _FIELDS = word_offsets(RESULT)
 _RESULTS = struct.Struct(f"{_FIELDS['tokens'] + 1}i{RESULT['tokens'].itemsize - 4}s").iter_unpack
 _LATER = [struct.Struct(f"{count}i").unpack_from for count in range(MAX_K + 1)]
 _ENOUGH_ROWS = 2**30
+_TURNAROUNDS = 7  # the median of so many passes over those in which the core was idle
 
 
 class PageTableCorrupt(Exception):
@@ -75,8 +77,13 @@ class Rounds:
         self._generations = itertools.count()
         self._reporting: set[Request] = set()  # those on the device that want logprobs
         self._published = 0.0  # when the last launch was
-        self.turnaround_ms = 0.0  # the host's usual time from a result to a launch, if it queues
+        self._turnarounds = deque([0.0] * _TURNAROUNDS, _TURNAROUNDS)
         self.disturbed = False  # whether work that nobody will wait for may still be running
+
+    @property
+    def turnaround_ms(self) -> float:
+        """The host's usual time from a result to the next launch, on a device that queues."""
+        return 1000 * sorted(self._turnarounds)[_TURNAROUNDS // 2]
 
     def unload(self, request: Request) -> None:
         """Disowns the device's copy. Results from it are no longer published."""
@@ -135,7 +142,7 @@ class Rounds:
         plan, reports = self._plans[bucket.batch], bool(self._reporting)
         launched = self._runner.launch(bucket, plan, reports, by_lane)
         if self._runner.device.queues:
-            self._time_turnaround()
+            self._turnarounds.append(self._clock() - self._published)
         return InFlight(bucket, launched, decoding, reading, lanes, lanes + drafts, epoch, started)
 
     def publish(self, flight: InFlight, events: list[Emitted]) -> Observation:
@@ -165,11 +172,6 @@ class Rounds:
             counters.shapes[flight.lanes, deepest, flight.bucket.drafted] += 1
         leaves = counters.leaves - leaves
         return Observation(flight.epoch, flight.bucket, flight.rows, tokens, ms, verdicts, leaves)
-
-    def _time_turnaround(self) -> None:
-        """It is capped, as the core may have been idle in between."""
-        ms = min(1000 * (self._clock() - self._published), 2 * self.turnaround_ms + 0.1)
-        self.turnaround_ms += (ms - self.turnaround_ms) / 16
 
     # These two loops run for every lane of every round, so each does all of its lane's work.
 

@@ -60,6 +60,15 @@ def test_many_waiting_prompts_fill_large_pieces(monkeypatch):
     assert rows[0] == 4096 and min(rows) > 2000  # the rest of a gap goes to the streams
 
 
+def test_lookup_reads_few_of_many_requests_while_it_does_not_pay():
+    run, read = full(Case("adaptive", slots=32, prompt=40, answer=64), 1e-3), set()
+    run.time(64)
+    for _ in range(256):
+        run.time(1)
+        read.update(*(proposer.tracks for proposer in run.core.policy.proposers))
+    assert 4 <= len(read) <= 24  # of 128
+
+
 def test_the_benchmark_reports_every_case():
     [figure] = saturation.measure([Case("adaptive", True, 2, 20, 10)], turns=1, steps=4)
     assert figure["policy"] == "adaptive" and min(figure["tokens_per_s"]) > 0
