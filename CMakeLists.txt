@@ -5,6 +5,6 @@ include(plugins/cpu/kernels.cmake)
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_native NOMINSIZE ${CPU}/module.cpp)
+nanobind_add_module(_native NOMINSIZE ${CPU}/module.cpp ${CPU}/pack.cpp)
 add_kernels(_native)
 install(TARGETS _native LIBRARY DESTINATION plugins/cpu)

@@ -15,6 +15,7 @@ from graphs.program.buffers import pages_for
 from plugins.records import MAX_K, PAGE, SPLIT
 
 Numerics = Literal["exact", "fast"]  # "fast" may give up equal bits for speed
+ActivationBits = Literal[8, 16]
 _MOST_TREES = 4  # in one launch
 DRAFTERS: list[type[Drafter]] = [
     kind for kind in subclasses("graphs.drafters", Drafter) if kind.propose is not Drafter.propose
@@ -34,6 +35,7 @@ class Spec(msgspec.Struct, frozen=True):
     max_context: int
     numerics: Numerics = "exact"
     trees: tuple[int, ...] = ()  # those of `ks` at which the drafter may propose a tree
+    activation_bits: ActivationBits = 16  # what the CPU multiplies int8 weights with
 
     def __post_init__(self) -> None:
         assert not isinstance(self.target, Drafter), (

@@ -14,7 +14,7 @@ from engine.core.messages import DraftPrefill, Limits
 from graphs import host
 from graphs.bundle.source import Bundle
 from graphs.models.quantize import Format
-from graphs.spec import Numerics
+from graphs.spec import ActivationBits, Numerics
 from graphs.storage import require_writable, write_record
 
 Command = Callable[..., Any]
@@ -158,6 +158,11 @@ build_flags = stacked(
     option("--arch", str, metavar="sm_90", help="Build for a GPU that is not in this machine."),
     option("--weights", _FORMATS, help="[default: what the checkpoint holds]"),
     option("--draft-weights", _FORMATS, help="[default: int8 on a CPU]"),
+    option(
+        "--activation-bits",
+        click.Choice(get_args(ActivationBits)),
+        help="What a CPU multiplies int8 weights with. 16 is closer and slower.  [default: 8]",
+    ),
     list_option("--batch", help="Batch sizes.  [default: 1,2,4,8]"),
     list_option("--k", help="Draft depths; 0 is always built.  [default: 0,1,2,3,5]"),
     list_option("--tree", help="Sizes of trees, in drafts: even numbers.  [default: none]"),

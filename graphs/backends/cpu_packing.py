@@ -1,50 +1,70 @@
-"""Reorders matrices into the panels that `plugins/cpu/formats.h` describes and reads."""
+"""Brings weights into memory, in the panels that `plugins/cpu/formats.h` describes and reads."""
+
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from graphs.backends.host_memory import allocate
 from graphs.models.quantize import GROUPS, Stored, stored_bytes
-from graphs.models.weights import Weight
+from graphs.models.weights import Weight, WeightSource
+from plugins.cpu import _native
 
-PANEL = 16
-_FLOAT_GROUP = 2  # inputs that the float kernels take at a time
+_ALIGNMENT = 64
 
 
-def packed_bytes(weight: Weight) -> int:
+def kernel_format(weight: Weight, activation_bits: int) -> str:
+    """int8 has a layout for each width of activations."""
+    return "w8a8" if (weight.format, activation_bits) == ("int8", 8) else weight.format
+
+
+def pack_all(
+    weights: dict[str, Weight], source: WeightSource, activation_bits: int, threads: int
+) -> tuple[np.ndarray, dict[str, _native.Tensor]]:
+    """One block of memory, for the sake of huge pages, and where each weight lies in it."""
+    formats = {name: kernel_format(weight, activation_bits) for name, weight in weights.items()}
+    places, end = {}, 0
+    for name, weight in weights.items():
+        start = end + -end % _ALIGNMENT
+        places[name] = slice(start, end := start + _packed_bytes(weight, formats[name]))
+    memory = allocate(end)
+    with ThreadPoolExecutor(threads) as pool:
+        jobs = [
+            pool.submit(_pack, weight, formats[name], source(name), memory[places[name]])
+            for name, weight in weights.items()
+        ]
+    for job in jobs:
+        job.result()
+    return memory, {
+        name: _native.Tensor(memory.ctypes.data + places[name].start, weight.shape, formats[name])
+        for name, weight in weights.items()
+    }
+
+
+def _row_bytes(weight: Weight) -> tuple[int, int]:
+    """Of a stored row's values, and of its scales."""
+    inputs = weight.shape[1]
+    scales = 2 * -(-inputs // GROUPS[weight.format]) if weight.format in GROUPS else 0
+    return stored_bytes((1, inputs), weight.format) - scales, scales
+
+
+def _packed_bytes(weight: Weight, format: str) -> int:
     if not weight.matrix:
         return weight.nbytes
-    outputs, inputs = weight.one_expert.shape
-    padded = (outputs + -outputs % PANEL, inputs + -inputs % _FLOAT_GROUP)
-    return weight.experts * stored_bytes(padded, weight.format)
+    rows, (values, _) = weight.shape[0], _row_bytes(weight)
+    return _native.packed_bytes(format, rows, values, weight.experts, weight.gated)
 
 
-def pack(weight: Weight, stored: Stored) -> np.ndarray:
+def _pack(weight: Weight, format: str, stored: Stored, to: np.ndarray) -> None:
     if not weight.matrix:
-        return np.ascontiguousarray(stored.values)
-    values = _panels(stored.values, weight)  # [panels, 16, inputs]
-    panels = len(values)
-    if stored.scales is None:
-        values = np.pad(values, ((0, 0), (0, 0), (0, -values.shape[2] % _FLOAT_GROUP)))
-        if weight.format == "bf16":
-            values = values.view(np.uint32)  # two inputs to a word
-        return np.ascontiguousarray(values.transpose(0, 2, 1))
-
-    groups = stored.scales.shape[1]
-    if weight.format == "int8":
-        pairs = values.view(np.uint16).reshape(panels, PANEL, groups, GROUPS["int8"] // 2)
-        levels = pairs.transpose(0, 2, 3, 1)
-    else:
-        nibbles = np.stack([values & 15, values >> 4], axis=-1)
-        runs = nibbles.reshape(panels, PANEL, groups, GROUPS["int4"] // 8, 2, 4)
-        levels = (runs[..., 0, :] | (runs[..., 1, :] << 4)).transpose(0, 2, 3, 1, 4)
-    scales = _panels(stored.scales, weight).transpose(0, 2, 1)
-    parts = [np.ascontiguousarray(part).view(np.uint8) for part in (levels, scales)]
-    return np.concatenate([part.reshape(panels, groups, -1) for part in parts], axis=2)
+        to[:] = _bytes(stored.values).reshape(-1)
+        return
+    # The reshaping checks every size, which the native code takes on trust.
+    values, scales = (
+        _bytes(part).reshape(weight.shape[0], size)
+        for part, size in zip(stored, _row_bytes(weight), strict=True)
+    )
+    _native.pack(format, values, scales, weight.experts, weight.gated, to)
 
 
-def _panels(rows: np.ndarray, weight: Weight) -> np.ndarray:
-    """Deals rows into panels, padded with zeros. A gated panel takes eight from each half."""
-    bits = rows.view(f"u{rows.itemsize}")
-    stack, width = (weight.experts, 2 if weight.gated else 1), bits.shape[1]
-    halves, share = bits.reshape(*stack, -1, width), PANEL // stack[1]
-    padded = np.pad(halves, ((0, 0), (0, 0), (0, -halves.shape[2] % share), (0, 0)))
-    return padded.reshape(*stack, -1, share, width).swapaxes(1, 2).reshape(-1, PANEL, width)
+def _bytes(array: np.ndarray | None) -> np.ndarray:
+    return np.ascontiguousarray(() if array is None else array).view(np.uint8)

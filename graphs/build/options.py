@@ -13,7 +13,7 @@ from graphs.errors import UserError
 from graphs.models.model import Model
 from graphs.models.quantize import GROUPS, Format
 from graphs.program.buckets import Role
-from graphs.spec import DRAFTERS, Numerics, Spec
+from graphs.spec import DRAFTERS, ActivationBits, Numerics, Spec
 from graphs.textfiles import read_text
 from plugins.records import MAX_K
 
@@ -30,6 +30,7 @@ class BuildOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     arch: str | None = None
     weights: Format | None = None
     draft_weights: Format | None = None
+    activation_bits: ActivationBits | None = None
     batch: Annotated[tuple[Annotated[int, msgspec.Meta(ge=1, le=256)], ...], _Filled] = (1, 2, 4, 8)
     k: Annotated[tuple[Annotated[int, msgspec.Meta(ge=0, le=MAX_K)], ...], _Filled] = (
         0,
@@ -125,10 +126,17 @@ def make_spec(options: BuildOptions, target: Model, draft: Model | None = None) 
         max_context=context,
         numerics=options.numerics,
         trees=trees,
+        activation_bits=_activation_bits(options.activation_bits, name),
     )
     if unfit := {*trees} - {bucket.k for bucket in spec.tree_buckets}:
         raise UserError(f"--tree {2 * min(unfit)} needs more rows; raise --prefill or --batch")
     return spec
+
+
+def _activation_bits(asked: ActivationBits | None, backend: str) -> ActivationBits:
+    if asked and backend != "cpu":
+        raise UserError(f"--activation-bits is for the cpu back end, and this is {backend}")
+    return asked or (8 if backend == "cpu" else 16)
 
 
 def _drafter(options: BuildOptions, target: Model, draft: Model | None) -> Drafter | None:

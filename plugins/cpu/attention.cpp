@@ -92,7 +92,7 @@ Softmax exponentiate(float* scores, int hidden, int seen, int size, float scale)
   for (int i = 0; i < size; i += LANES) {
     const Floats weights = exp(load<Floats>(scores + i) * scale - top);
     store(scores + i, weights);
-    totals += weights;
+    accumulate(totals, weights);
   }
   return {top, sum_of(totals)};
 }

@@ -19,33 +19,15 @@ INLINE void store_halves(Half* to, Floats x) {
   store(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 }
 
-struct WideDot {
-  static constexpr int INPUTS = 2;
-  using Sum = Ints;
-
-  static INLINE void arrange(int16_t*, int) {}
-  static INLINE __m256i weights(const char* at, int part) {
-    return _mm256_cvtepi8_epi16(load<__m128i>(at + 2 * LANES * part));
-  }
-  static INLINE __m256i levels(const int16_t* at) { return _mm256_set1_epi32(load<int32_t>(at)); }
-  static INLINE void add(Sum& sum, __m256i w, __m256i x) {
-    sum += Ints(_mm256_madd_epi16(w, x));
-    KEEP(sum);
-  }
-  static INLINE Ints total(Sum sum) { return sum; }
-};
-
-struct NarrowDot {
-  // Exact: in a group a lane takes 16 products, and 16 * 15 * 127 is below 2^15.
-  typedef int16_t Sum __attribute__((vector_size(32)));
-
-  static INLINE void add(Sum& sum, Words nibbles, Ints x) {
-    sum += Sum(_mm256_maddubs_epi16(__m256i(nibbles), __m256i(x)));
-    KEEP(sum);
-  }
-  static INLINE Ints total(Sum sum) {
-    return Ints(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1)));
-  }
-};
+INLINE Words widen_bytes(const char* at) { return Words(_mm256_cvtepi8_epi16(load<__m128i>(at))); }
+INLINE Words multiply_bytes(Words a, Ints b) {
+  return Words(_mm256_maddubs_epi16(__m256i(a), __m256i(b)));
+}
+INLINE Ints multiply_shorts(Words a, Ints b) {
+  return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+}
+INLINE Floats swap_neighbours(Floats x) { return _mm256_permute_ps(x, 0xb1); }
+INLINE Floats swap_fours(Floats x) { return _mm256_permute2f128_ps(x, x, 1); }
+#include "pairs.h"
 
 }  // namespace ISA

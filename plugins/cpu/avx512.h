@@ -8,23 +8,7 @@ namespace ISA {
 constexpr int LANES = 16, SUMS = 16, FEW_ROWS = 2, PREFETCH_LEVEL = 3;
 constexpr Pattern FEW = {1, 8192}, MANY = {2, 8192};
 #include "vectors.h"
-
-// Pins a running sum to its register. Otherwise GCC moves the sums about between products.
-#ifdef __AVX512F__
-#define KEEP(sum) asm("" : "+v"(sum))
-#else
-#define KEEP(sum)  // the intrinsics are emulated
-#endif
-
-INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
-INLINE Ints to_nearest(Floats x) { return Ints(_mm512_cvtps_epi32(x)); }
-INLINE Floats load_halves(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
-INLINE void store_halves(Half* to, Floats x) {
-  for (int i = 0; i < LANES; i += 8) {
-    const __m256 part = load<__m256>(reinterpret_cast<const float*>(&x) + i);
-    store(to + i, _mm256_cvtps_ph(part, _MM_FROUND_TO_NEAREST_INT));
-  }
-}
+#include "avx512_floats.h"
 
 struct WideDot {
   static constexpr int INPUTS = 2;
@@ -40,6 +24,16 @@ struct WideDot {
     KEEP(sum);
   }
   static INLINE Ints total(Sum sum) { return Ints(sum); }
+};
+
+struct ByteDot {
+  static constexpr int BIAS = 128;
+
+  static INLINE __m512i weights(const char* at) { return load<__m512i>(at); }
+  static INLINE void add(Ints& sum, __m512i w, Ints x) {
+    sum = Ints(_mm512_dpbusd_epi32(__m512i(sum), w, __m512i(x)));
+    KEEP(sum);
+  }
 };
 
 struct NarrowDot {

@@ -1,4 +1,4 @@
-// The weight formats, as graphs/backends/cpu_packing.py lays them out.
+// The weight formats, as pack.cpp lays them out.
 //
 // A matrix is a run of panels. A panel holds 16 outputs, one to a lane, in reading order, so a
 // thread reads straight through and never sums across lanes. Each format offers:
@@ -13,48 +13,15 @@
 #pragma once
 #include <stdexcept>
 
-#include "simd.h"
+#include "panels.h"
 #include "tape.h"
+#ifdef SUMS_PAIRS
+#include "w8a8_pairs.h"
+#else
+#include "w8a8.h"
+#endif
 
 namespace ISA {
-
-constexpr int LINE = 64;  // bytes in a cache line
-
-// Where a thread is in the P panels that it reads side by side.
-template <int P>
-struct Reading {
-  const char* panels[P];
-  size_t at;     // of the present group
-  size_t ahead;  // what to prefetch next
-  int step;      // how far `ahead` moves for each line consumed
-
-  // The group of the panel that the tile's vector `v` belongs to.
-  INLINE const char* group(int v) const { return panels[v / PARTS] + at; }
-  INLINE void prefetch_line() {
-    EACH(p, P) prefetch(panels[p] + ahead);
-    ahead += step;
-  }
-  // Scales fill half a line, so every other group has one more to fetch.
-  INLINE void prefetch_scales() {
-    EACH(p, P) prefetch(panels[p] + ahead);
-    ahead += step / 2;
-  }
-};
-
-// Scales `SIZE` floats so that the largest becomes `limit`, and returns the scale to undo that.
-template <int SIZE, class Level>
-INLINE float quantize(const float* x, float limit, Level* levels) {
-  Floats top = {}, poison = {};
-  for (int i = 0; i < SIZE; i += LANES) {
-    top = max(top, abs(load<Floats>(x + i)));
-    poison += load<Floats>(x + i) * 0.0f;  // a NaN or infinity must reach the logits
-  }
-  const float largest = max_of(top), factor = largest > 1e-30f ? limit / largest : 0;
-  typedef Level Levels __attribute__((vector_size(LANES * sizeof(Level))));
-  for (int i = 0; i < SIZE; i += LANES)
-    store(levels + i, __builtin_convertvector(to_nearest(load<Floats>(x + i) * factor), Levels));
-  return largest / limit + sum_of(poison);
-}
 
 // Group: two inputs of 16 outputs, as floats of some width. Activations stay fp32.
 template <class Decode>
@@ -108,12 +75,6 @@ struct DecodeFp32 {
     return load<Floats>(block + (input * PANEL + part * LANES) * BYTES);
   }
 };
-
-// The fp16 scales that end a block of `BLOCK` bytes.
-template <int BLOCK>
-INLINE Floats scales_of(const char* block, int part) {
-  return load_halves(block + BLOCK - (PANEL - part * LANES) * sizeof(Half));
-}
 
 // Group: [32 input pairs][16 outputs][2] bytes, then 16 fp16 scales.
 // Activations get 16 bits, which makes their rounding negligible beside the weights'.
@@ -227,6 +188,7 @@ void with_format(const std::string& format, Use use) {
   if (format == "fp16") return use(Unscaled<DecodeFp16>{});
   if (format == "fp32") return use(Unscaled<DecodeFp32>{});
   if (format == "int8") return use(Int8{});
+  if (format == "w8a8") return use(W8A8{});
   if (format == "int4") return use(Int4{});
   throw std::invalid_argument("no kernel for the weight format " + format);
 }

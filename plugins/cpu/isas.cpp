@@ -16,6 +16,7 @@
 DECLARE_ISA(portable)
 #if defined(__x86_64__)
 DECLARE_ISA(avx2)
+DECLARE_ISA(avx512bw)
 DECLARE_ISA(avx512)
 #elif defined(__aarch64__)
 DECLARE_ISA(neon)
@@ -25,8 +26,9 @@ const std::vector<Isa>& usable_isas() {
   static const std::vector<Isa> isas = [] {
     std::vector<Isa> found;
 #if defined(__x86_64__)
-    // VNNI comes with the BW, DQ and VL parts of AVX-512, and FMA with F16C.
+    // VNNI comes with the BW part of AVX-512, BW with DQ and VL, and FMA with F16C.
     if (__builtin_cpu_supports("avx512vnni")) found.push_back(avx512::isa);
+    if (__builtin_cpu_supports("avx512bw")) found.push_back(avx512bw::isa);
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back(avx2::isa);
 #elif defined(__aarch64__) && defined(__linux__)
     if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.push_back(neon::isa);

@@ -8,6 +8,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "isas.h"
+#include "pack.h"
 #include "records.h"
 #include "workers.h"
 
@@ -41,6 +42,20 @@ uint32_t stream(Workers& workers, nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_
   nb::gil_scoped_release release;
   workers.replay(tape);
   return check;
+}
+
+using Rows = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig>;
+
+size_t packed_size(const std::string& format, size_t rows, size_t row_bytes, size_t experts,
+                   bool gated) {
+  return packed_bytes(format, {nullptr, nullptr, rows, row_bytes, experts, gated});
+}
+
+void pack_rows(const std::string& format, Rows values, Rows scales, size_t experts, bool gated,
+               nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig> to) {
+  nb::gil_scoped_release release;
+  pack(format, {values.data(), scales.data(), values.shape(0), values.shape(1), experts, gated},
+       to.data());
 }
 
 // Each record's size and field offsets in words, for the test that holds them equal to Python's.
@@ -87,5 +102,7 @@ NB_MODULE(_native, module) {
       .def("replay", &Workers::replay, nb::call_guard<nb::gil_scoped_release>())
       .def("stream", stream);
   module.def("isas", isa_names);
+  module.def("packed_bytes", packed_size);
+  module.def("pack", pack_rows);
   module.def("record_layouts", record_layouts);
 }

@@ -41,6 +41,18 @@ struct WideDot {
   static INLINE Ints total(Sum sum) { return vmlaq_n_s32(sum.low, sum.high, 256); }
 };
 
+// Both sides of its dot product are signed, so the weights' bias is taken off again.
+struct ByteDot {
+  static constexpr int BIAS = 0;
+
+  static INLINE int8x16_t weights(const char* at) {
+    return vreinterpretq_s8_u32(load<Words>(at) ^ 0x80808080);
+  }
+  static INLINE void add(Ints& sum, int8x16_t w, Ints x) {
+    sum = vdotq_s32(sum, w, vreinterpretq_s8_s32(x));
+  }
+};
+
 struct NarrowDot {
   using Sum = int32x4_t;
 

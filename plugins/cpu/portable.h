@@ -66,6 +66,24 @@ struct WideDot {
   static INLINE Ints total(Sum sum) { return sum; }
 };
 
+// Exact sums of 8-bit weights times 8-bit levels: in each lane, four of each.
+struct ByteDot {
+  static constexpr int BIAS = 0;  // what `weights` leaves of the 128 that is added to each
+  typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
+  struct Bytes {
+    Shorts even, odd;
+  };
+
+  static INLINE Bytes split(Shorts both) { return {((both & 0xff) ^ 0x80) - 0x80, both >> 8}; }
+  static INLINE Bytes weights(const char* at) { return split(Shorts(load<Words>(at) ^ 0x80808080)); }
+  static INLINE void add(Ints& sum, Bytes w, Ints x) {
+    const Bytes levels = split(Shorts(x));
+    // 2 * 128 * 127 is below 2^15.
+    const Ints pairs = Ints(w.even * levels.even + w.odd * levels.odd);
+    sum += (((pairs & 0xffff) ^ 0x8000) - 0x8000) + (pairs >> 16);
+  }
+};
+
 // Exact sums over a group of 32: in each lane, four bytes below 16 times four signed bytes.
 struct NarrowDot {
   typedef int16_t Sum __attribute__((vector_size(4 * LANES)));

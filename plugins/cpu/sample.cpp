@@ -16,7 +16,7 @@ float mass_above(const float* x, int size, float top, float cut) {
   Floats total = {};
   for (int i = 0; i < size; i += LANES) {
     const Floats part = load_some(x + i, size - i, -INFINITY);
-    total += part >= cut ? exp(part - top) : Floats{};
+    accumulate(total, part >= cut ? exp(part - top) : Floats{});
   }
   return sum_of(total);
 }

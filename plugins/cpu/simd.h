@@ -28,6 +28,10 @@ INLINE Floats to_float(Ints x) { return __builtin_convertvector(x, Floats); }
 INLINE Floats abs(Floats x) { return Floats(Ints(x) & 0x7fffffff); }
 INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
 
+INLINE void accumulate(Floats& total, Floats x) {
+  add_in_order(x, [&](Floats part) { total += part; });
+}
+
 // Combines the lanes in pairs, halving their number each time.
 template <int COUNT, class T, class Combine>
 INLINE T fold(const T* lanes, Combine combine) {
@@ -83,10 +87,8 @@ INLINE Floats gelu(Floats x) { return swish(x, 1.595769122f * (x + 0.044715f * x
 // What an RMS norm multiplies `x` by, before its gain.
 INLINE float inverse_rms(const float* x, int size, float eps) {
   Floats squares = {};
-  for (int i = 0; i < size; i += LANES) {
-    const Floats part = load_some(x + i, size - i, 0);
-    squares = fma(part, part, squares);
-  }
+  const auto add = [&](Floats part) { squares = fma(part, part, squares); };
+  for (int i = 0; i < size; i += LANES) add_in_order(load_some(x + i, size - i, 0), add);
   return 1 / std::sqrt(sum_of(squares) / float(size) + eps);
 }
 

@@ -19,3 +19,9 @@ INLINE void store(void* to, T value) {
 }
 INLINE Floats splat(float x) { return x - Floats{}; }
 INLINE Ints splat(int32_t x) { return x - Ints{}; }
+
+// Hands `x` to a running sum: whole, unless the instruction set overloads this.
+template <class Vector, class Add>
+INLINE void add_in_order(Vector x, Add add) {
+  add(x);
+}

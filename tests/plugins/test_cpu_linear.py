@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from graphs.backends.cpu_packing import pack
+from graphs.backends.cpu_packing import pack_all
 from graphs.backends.host_memory import allocate
 from graphs.models.quantize import dequantize, quantize
 from graphs.models.weights import Weight
@@ -19,16 +19,16 @@ def placed(array):
 
 
 def multiply(isa, format, matrix, x, threads=1, slots=0):
-    stored = quantize(matrix, format)
-    packed = placed(pack(Weight(format, {"": matrix.shape}, matrix=True), stored))
+    format, bits = ("int8", 8) if format == "w8a8" else (format, 16)
+    stored, weight = quantize(matrix, format), Weight(format, {"": matrix.shape}, matrix=True)
+    _memory, fields = pack_all({"weight": weight}, lambda _: stored, bits, threads)
     rows = placed(np.zeros(len(x), records.ROW))
     rows["slot"] = slots
     x, out = placed(x), placed(np.zeros((len(x), len(matrix)), np.float32))
-    fields = {
+    fields |= {
         name: _native.Tensor(array.ctypes.data, array.shape)
         for name, array in {"rows": rows, "x": x, "out": out}.items()
     }
-    fields["weight"] = _native.Tensor(packed.ctypes.data, matrix.shape, format)
     tape = _native.Tape(isa, threads)
     tape.add(
         "linear",
@@ -52,7 +52,30 @@ def test_extreme_values_do_not_saturate(isa, format):
 
 
 @pytest.mark.parametrize("isa", _native.isas())
-@pytest.mark.parametrize("format", ["bf16", "int8", "int4"])
+def test_the_greatest_weights_times_8_bit_activations_do_not_overflow(isa):
+    """The weights are biased, so a sum that overflowed for +127 would not for -127."""
+    random = np.random.default_rng(0)
+    sizes = random.random((60, 256), np.float32) ** np.repeat([0, 1, 8], 20)[:, None]
+    signs = np.where(random.random((60, 256)) < np.resize([0, 0.1, 0.5, 1], (60, 1)), -1, 1)
+    x, ones = np.float32(sizes * signs), np.ones(256, np.float32)
+    out, weights = multiply(isa, "w8a8", np.stack([ones, -ones]), x)
+    assert np.array_equal(out[:, 0], -out[:, 1])
+    assert (np.abs(out - x @ weights.T).max(axis=1) < np.abs(x).sum(axis=1) / 60).all()
+
+
+@pytest.mark.parametrize("isa", _native.isas())
+@pytest.mark.parametrize("size", [1e-20, 1, 3e4])
+def test_an_8_bit_activation_is_as_close_as_its_own_neighbours_allow(isa, size):
+    x = size * np.random.default_rng(0).standard_normal((9, 192), np.float32)
+    x[:, 70] *= 100
+    x[8] = 0
+    out, weights = multiply(isa, "w8a8", np.eye(192, dtype=np.float32), x)
+    error, largest = (np.abs(one).reshape(9, -1, 32).max(axis=2) for one in (out - x @ weights, x))
+    assert (error <= largest / 60).all() and error.sum() < largest.sum() / 200
+
+
+@pytest.mark.parametrize("isa", _native.isas())
+@pytest.mark.parametrize("format", ["bf16", "int8", "w8a8", "int4"])
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_a_non_finite_input_spoils_its_own_row_and_no_other(isa, format, bad):
     x = np.ones((3, 64), np.float32)
@@ -62,12 +85,12 @@ def test_a_non_finite_input_spoils_its_own_row_and_no_other(isa, format, bad):
 
 
 @pytest.mark.parametrize("isa", _native.isas())
-@pytest.mark.parametrize("format", ["bf16", "int8", "int4"])
+@pytest.mark.parametrize("format", ["bf16", "int8", "w8a8", "int4"])
 def test_a_large_matrix_gives_a_row_the_same_bits_however_it_is_shared_out(isa, format):
     random = np.random.default_rng(0)
     matrix, x = (random.standard_normal((rows, 1100), np.float32) for rows in (1555, 19))
     whole, weights = multiply(isa, format, matrix, x)
-    assert np.abs(whole - x @ weights.T).max() < (1.5 if format == "int4" else 0.01)
+    assert np.abs(whole - x @ weights.T).max() < {"int4": 1.5, "w8a8": 1}.get(format, 0.01)
     for threads, rows in ((2, 1), (3, 2), (2, 7), (3, 19)):
         live = np.arange(rows) % 4 != 2
         out, _ = multiply(isa, format, matrix, x[:rows], threads, slots=live - 1)

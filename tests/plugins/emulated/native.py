@@ -16,6 +16,7 @@ import numpy as np
 
 import plugins.cpu
 from graphs.backends import host_memory
+from plugins.cpu._native import pack, packed_bytes  # noqa: F401, as all sets share one layout
 
 _SIZE = 4 << 30  # sparse, and never reused
 _file = tempfile.NamedTemporaryFile()  # noqa: SIM115
