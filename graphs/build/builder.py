@@ -145,7 +145,7 @@ class Build:
         self.require_memory()
         weights = all_weights(self.spec).values()
         # A back end that reorders a weight keeps it a second time, in its derived set.
-        copied = GROUPS if self.backend_name == "cuda" else ()
+        copied = {"cpu": self.backend.FORMATS, "cuda": tuple(GROUPS)}.get(self.backend_name, ())
         sizes = [(folder, sum(one.nbytes * (1 + (one.format in copied)) for one in weights))]
         for role, location in self.locations.items():
             if not location.is_whole:

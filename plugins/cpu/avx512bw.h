@@ -5,7 +5,7 @@
 namespace ISA {
 
 // Tuned on Skylake.
-constexpr int LANES = 16, SUMS = 16, FEW_ROWS = 2, PREFETCH_LEVEL = 2;
+constexpr int LANES = 16, SUMS = 16, FEW_ROWS = 2, PREFETCH_LEVEL = 3;
 constexpr Pattern FEW = {2, 2048}, MANY = {2, 2048};
 #include "vectors.h"
 #include "avx512_floats.h"

@@ -110,7 +110,8 @@ struct Product {
           const float* row = out + size_t(found.rows()[first + r]) * outputs;
           EACH(p, P) prefetch(row + (panel + p * run) * panel_outputs());
         }
-        alignas(LINE) float totals[R * P][PANEL];
+        alignas(LINE) float totals[R * P + 1][PANEL];  // finish_gated reads past the last
+        std::fill_n(totals[size * P], PANEL, 0.0f);
         multiply_tile<R>(size, reading, prepared(scratch) + size_t(first) * groups, totals[0]);
         for (int r = 0; r < size; r++)
           for (int p = 0; p < P && panel + p * run < end; p++)
@@ -155,7 +156,8 @@ struct Product {
     constexpr int GATES = PANEL / 2, STEP = std::min(GATES, LANES);
     for (int i = 0; i < GATES && at < outputs; i += STEP, at += STEP) {
       const int left = std::min(STEP, outputs - at);
-      Floats gate = load_some(totals + i, STEP, 0), up = load_some(totals + GATES + i, STEP, 0);
+      // Lanes past STEP are never stored, and loading a part of a vector would stall.
+      Floats gate = load<Floats>(totals + i), up = load<Floats>(totals + GATES + i);
       if (bias) {
         gate += load_some(bias + at, left, 0);
         up += load_some(bias + outputs + at, left, 0);

@@ -29,7 +29,7 @@ struct W8A8 : BytePanels {
       EACH(r, R) EACH(v, V) sums[r][v] = splat(rows[r].starts[run]);
       EACH(turn, RUN / 4) {
         const int input = run * RUN + 4 * turn;
-        reading.prefetch_line();
+        prefetch_line(reading, input);
         decltype(ByteDot::weights(nullptr)) weights[V];
         EACH(v, V) weights[v] = ByteDot::weights(four(reading, v, input));
         EACH(r, R) {

@@ -59,7 +59,7 @@ struct W8A8 : BytePanels {
       const size_t input = run * RUN;
       Words weights[2][V];
       EACH(half, 2) {
-        reading.prefetch_line();
+        prefetch_line(reading, input + 4 * half);
         EACH(v, V) weights[half][v] = load<Words>(four(reading, v, input + 4 * half));
       }
       EACH(r, R) {

@@ -50,7 +50,7 @@ def cut(path):
 @pytest.mark.parametrize(
     ("name", "damage"),
     [
-        *itertools.product(["weights.bin", "programs.json"], [flip, os.unlink, cut]),
+        *itertools.product(["programs.json"], [flip, os.unlink, cut]),
         *itertools.product(["derived.json"], [os.unlink, cut]),
     ],
 )

@@ -19,7 +19,7 @@ from tools.bench.steps import steps
 RIVAL = """
 import json, sys
 flags = dict(zip(sys.argv[1::2], sys.argv[2::2]))
-assert (flags["-t"], flags["-d"]) == ("1", "20")
+assert (flags["-t"], flags.get("-d")) == ("1", flags.get("--expect"))
 counts = map(int, flags["-p"].split(","))
 print(json.dumps([{"model_type": "m", "n_prompt": n, "samples_ns": [n * 1e6]} for n in counts]))
 """
@@ -34,6 +34,8 @@ def test_each_step_is_paired_with_the_rivals_of_as_many_rows(bundle, tmp_path, m
     monkeypatch.setattr("graphs.backends.cpu.CpuDevice.bandwidth", lambda _: 1e9)
     flags = ["--rows", "1,6", "--prefill", 70, "--context", 20, "--turns", 2]
     rival = shlex.join([sys.executable, "-c", RIVAL])
+    call(steps, bundle.path, "--context", 0, "--turns", 2, "--llama-bench", rival)
+    rival += " --expect 20"
     call(steps, bundle.path, *flags, "--llama-bench", rival, "--json", tmp_path / "r")
     work = json.loads((tmp_path / "r").read_text())["work"]
     assert [one["rival_ms"] for one in work] == [[1, 1], [6, 6], [70, 70]]

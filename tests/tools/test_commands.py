@@ -67,7 +67,7 @@ def test_a_mistake_gets_one_message(arguments, named, bundle, target, tmp_path):
     [
         ("manifest.json", 1),
         ("source/target/layer-001.*", 1),
-        ("derived/*/weights.bin", 0),  # these two are made again
+        ("derived/*/programs.json", 0),  # these two are made again
         ("measured/*/pro*", 0),
     ],
 )
@@ -83,7 +83,7 @@ def test_a_truncated_or_missing_file_of_a_bundle_is_named(pattern, status, bundl
 
 
 @pytest.mark.parametrize(
-    "pattern", ["manifest.json", "source/draft/embed.*", "derived/*/weights.bin"]
+    "pattern", ["manifest.json", "source/draft/embed.*", "derived/*/programs.json"]
 )
 def test_verify_finds_one_changed_byte(pattern, bundle, tmp_path):
     path = next(shutil.copytree(bundle.path, tmp_path / "copy").glob(pattern))

@@ -100,7 +100,9 @@ def _bucket(spec: Spec, rows: int) -> Bucket:
 
 def _llama_bench_turn(command: str, report: StepsReport, works: list[Timed]) -> None:
     """Its prompt test of N tokens is one step of N rows, with logits for the last row alone."""
-    flags = {"-t": report.threads, "-d": report.context, "-n": 0, "-o": "json"}
+    flags = {"-t": report.threads, "-n": 0, "-o": "json"}
+    if report.context:  # ik_llama.cpp's has no such flag
+        flags["-d"] = report.context
     flags["-p"] = ",".join(str(work.rows) for work in works)
     flags["-r"] = _SAMPLES[works[0].kind]
     try:
@@ -152,7 +154,7 @@ def _print(report: StepsReport) -> None:
         ]
         for one in report.work
     ]
-    print_table(title, ["", "ms", "of bandwidth", "llama.cpp, ms", "ours over it (95%)"], rows)
+    print_table(title, ["", "ms", "of bandwidth", "llama-bench, ms", "ours over it (95%)"], rows)
 
 
 @click.command()
