@@ -74,7 +74,8 @@ struct Shares {
 };
 
 void pack_panel(Layout layout, const StoredMatrix& matrix, const ptrdiff_t* rows, uint8_t* to) {
-  const size_t step = layout.scale ? layout.group : LINE, steps = (matrix.row_bytes + step - 1) / step;
+  const size_t step = layout.scale ? layout.group : LINE;
+  const size_t steps = (matrix.row_bytes + step - 1) / step;
   for (size_t index = 0; index < steps; index++, to += (step + layout.scale) * PANEL) {
     const size_t at = index * step, bytes = std::min(step, matrix.row_bytes - at);
     for (size_t lane = 0; lane < PANEL; lane++) {

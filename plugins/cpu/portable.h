@@ -75,7 +75,9 @@ struct ByteDot {
   };
 
   static INLINE Bytes split(Shorts both) { return {((both & 0xff) ^ 0x80) - 0x80, both >> 8}; }
-  static INLINE Bytes weights(const char* at) { return split(Shorts(load<Words>(at) ^ 0x80808080)); }
+  static INLINE Bytes weights(const char* at) {
+    return split(Shorts(load<Words>(at) ^ 0x80808080));
+  }
   static INLINE void add(Ints& sum, Bytes w, Ints x) {
     const Bytes levels = split(Shorts(x));
     // 2 * 128 * 127 is below 2^15.

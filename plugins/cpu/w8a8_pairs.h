@@ -42,7 +42,8 @@ struct W8A8 : BytePanels {
     Words sum = {};
     EACH(i, VECTORS) {
       const Ints factors = to_nearest(sizes[i] * unit + 0.501f);  // rounded up, and never 0
-      const Ints levels = to_nearest(load<Floats>(from + i * LANES) * (unit * LIMIT) / to_float(factors));
+      const Floats scaled = load<Floats>(from + i * LANES) * (unit * LIMIT);
+      const Ints levels = to_nearest(scaled / to_float(factors));
       store(to.levels + i * LANES, __builtin_convertvector(levels, Bytes));
       EACH(set, LANES / 4) to.factors[i * LANES / 4 + set] = factors[set / 2 * RUN + set % 2 * 2];
       sum += Words(levels) * Words(factors);

@@ -2,6 +2,7 @@
 
 import shutil
 
+import numpy as np
 import pytest
 
 from graphs.build.selfcheck import relative_error
@@ -20,7 +21,7 @@ def usual(target, tmp_path_factory):
 
 def logits(bundle):
     with rig_of(bundle) as rig:
-        rig.start(0, [5, 6, 7, 8])
+        rig.start(0, np.arange(5, 9, dtype=np.int32))
         rig.round(rig.spec.bucket_for(1, 0), [Lane(0)])
         return rig.logits()[0]
 
