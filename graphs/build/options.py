@@ -14,7 +14,7 @@ from graphs.errors import UserError
 from graphs.models.model import Model
 from graphs.models.quantize import GROUPS, Format
 from graphs.program.buckets import Role
-from graphs.spec import DRAFTERS, KvFormat, Numerics, Spec
+from graphs.spec import DRAFTERS, ActivationBits, KvFormat, Numerics, Spec
 from graphs.textfiles import read_text
 from plugins.records import MAX_K
 
@@ -31,6 +31,7 @@ class BuildOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     arch: str | None = None
     weights: Format | None = None
     draft_weights: Format | None = None
+    activation_bits: ActivationBits | None = None
     batch: Annotated[tuple[Annotated[int, msgspec.Meta(ge=1, le=256)], ...], _Filled] | None = None
     k: Annotated[tuple[Annotated[int, msgspec.Meta(ge=0, le=MAX_K)], ...], _Filled] = (
         0,
@@ -142,6 +143,7 @@ def _sized(
         numerics=options.numerics,
         trees=trees,
         kv=options.kv,
+        activation_bits=_activation_bits(options.activation_bits, name),
     )
     if unfit := {*trees} - {bucket.k for bucket in spec.tree_buckets}:
         raise UserError(f"--tree {2 * min(unfit)} needs more rows; raise --prefill or --batch")
@@ -153,6 +155,12 @@ def _require_fp8_kv(backend: str, arch: str | None) -> None:
         raise UserError(f"--kv fp8 is for the cuda back end, and this is {backend}")
     if backend == "cuda" and int((arch := get_backend(backend).target(arch))[3:]) < 89:
         raise UserError(f"--kv fp8 needs sm_89 or later (an RTX 40 or an H100), not {arch}")
+
+
+def _activation_bits(asked: ActivationBits | None, backend: str) -> ActivationBits:
+    if asked and backend != "cpu":
+        raise UserError(f"--activation-bits is for the cpu back end, and this is {backend}")
+    return asked or (8 if backend == "cpu" else 16)
 
 
 def _drafter(options: BuildOptions, target: Model, draft: Model | None) -> Drafter | None:
