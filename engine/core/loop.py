@@ -25,17 +25,24 @@ class Core:
         clock: Callable[[], float] = time.perf_counter,
         limits: Limits | None = None,
     ) -> None:
-        self.runner, self.spec, self.policy = runner, runner.spec, policy
+        self.runner, self.spec = runner, runner.spec
         self.limits = limits = limits or Limits()
         self.level, self.counters = Level.ENABLED, Counters(self.spec)
-        self.max_gap_ms = policy.costs.gap_ms(limits.max_gap_ms) if policy.costs else math.inf
         self.scheduler = Scheduler(runner, limits, lambda request: self.planner.release(request))
         self._rounds = Rounds(runner, self.scheduler, self.counters, clock)
+        self._in_flight: InFlight | None = None
+        self._events: list[Emitted] = []  # published, and not yet handed over
+        self.use(policy)
+
+    def use(self, policy: Policy) -> None:
+        """Only while it is idle, as a policy has state for each request."""
+        self.policy, limits = policy, self.limits
+        self.max_gap_ms = policy.costs.gap_ms(limits.max_gap_ms) if policy.costs else math.inf
         self.planner: Planner = Planner(
             self.spec, self.scheduler, policy, self._rounds, limits.draft_prefill, self.max_gap_ms
         )
-        self._in_flight: InFlight | None = None
-        self._events: list[Emitted] = []  # published, and not yet handed over
+        if not self.speculation:
+            self.planner.allow_drafts(False)
 
     @property
     def idle(self) -> bool:
