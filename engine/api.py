@@ -18,6 +18,7 @@ import msgspec
 from engine.control.names import read_policy
 from engine.core.messages import Limits, Start
 from engine.cores.supervisor import Supervisor
+from engine.early import early_start
 from engine.server.generation import Generation, Generator, running
 from engine.server.results import result_fields
 from engine.text.answer import Delta, call_deltas
@@ -74,6 +75,7 @@ class Engine:
         read_policy(policy, opened.spec, proposer)
         scheduling = msgspec.structs.replace(Limits(prefix_cache=True), **limits)
         start = Start(str(opened.path.resolve()), policy, threads, kv_tokens, proposer, scheduling)
+        start = early_start(opened, start) or start
         self._front = _Front(opened, msgspec.structs.replace(start, bundle_id=opened.manifest.id))
         self._finalizer = weakref.finalize(self, self._front.close)
 

@@ -24,9 +24,10 @@ from engine.proposers.remote.policy import Remote
 from engine.proposers.remote.wire import manifest_hash
 from engine.request import Submit
 from graphs import host
-from graphs.build.prepared import prepare
+from graphs.build.prepared import Prepared, prepare
 from graphs.bundle.source import Bundle
 from graphs.errors import UserError
+from graphs.runner import Runner
 from plugins.records import PAGE
 
 
@@ -41,10 +42,10 @@ class _Link:
     def watch(self, descriptor: int) -> None:
         self._poll.register(descriptor, select.POLLIN)
 
-    def receive(self, wait: bool) -> list[Start | Command | None]:
+    def receive(self, seconds: float | None) -> list[Start | Command | None]:
         """What has arrived, and None if what is watched is ready. EOFError if the front is gone."""
         arrived: list[Start | Command | None] = []
-        for descriptor, _ in self._poll.poll(None if wait else 0):
+        for descriptor, _ in self._poll.poll(seconds and 1000 * seconds):
             if descriptor != self._connection.fileno():
                 arrived.append(None)
                 continue
@@ -55,21 +56,37 @@ class _Link:
         return arrived
 
 
+class OtherBits(Exception):
+    """A check has found that the core's promise does not hold."""
+
+
+class Preparer:
+    """Makes the bundle ready before the core serves. One of `engine.early` goes on afterwards."""
+
+    def load(self, bundle: Bundle, start: Start) -> tuple[Prepared, Runner]:
+        prepared = prepare(bundle, start.threads)
+        return prepared, prepared.load(start.kv_tokens, start.reserved_bytes)
+
+    def tend(self, core: Core) -> float | None:
+        """Called before each step or wait. Returns the seconds for which an idle core may wait."""
+        return None
+
+
 def _open(start: Start) -> Bundle:
     bundle = Bundle(Path(start.bundle))
     bundle.require_id(start.bundle_id or bundle.manifest.id)
     return bundle
 
 
-def _start(start: Start) -> tuple[Core, Intake, messages.Ready]:
+def _start(start: Start, preparer: Preparer) -> tuple[Core, Intake, messages.Ready]:
     bundle = _open(start)
-    prepared = prepare(bundle, start.threads)
+    prepared, runner = preparer.load(bundle, start)
     spec, surface = prepared.recipe.spec, prepared.profile.surface
     terms = (start.policy, spec, surface, prepared.priors, start.proposer)
     policy = (
         Remote(start.remote, manifest_hash(bundle), *terms) if start.remote else make_policy(*terms)
     )
-    core = Core(prepared.load(start.kv_tokens, start.reserved_bytes), policy, limits=start.limits)
+    core = Core(runner, policy, limits=start.limits)
     promise = prepared.check.equality.promise
     grammars = Grammars(bundle.tokenizer_json, spec.vocab, bundle.text.eos_tokens)
     intake = Intake(core.scheduler, grammars, start.limits.max_queue)
@@ -82,14 +99,14 @@ def _start(start: Start) -> tuple[Core, Intake, messages.Ready]:
     )
 
 
-def _serve(link: _Link, tamper: Callable[[Core], None] | None) -> None:
+def _serve(link: _Link, tamper: Callable[[Core], None] | None, preparer: Preparer) -> None:
     received: list[Start | Command | None] = []
     while not received:
-        received = link.receive(wait=True)
+        received = link.receive(None)
     start = received[0]
     assert isinstance(start, Start)
     try:
-        core, intake, ready = _start(start)
+        core, intake, ready = _start(start, preparer)
     except (UserError, OSError) as error:
         link.send(frame(messages.Refused(str(error))))
         return
@@ -99,21 +116,27 @@ def _serve(link: _Link, tamper: Callable[[Core], None] | None) -> None:
     link.send(frame(ready))
     link.watch(intake.wakeup)
     with contextlib.closing(intake):
-        _run(link, core, intake)
+        _run(link, core, intake, preparer)
 
 
-def _run(link: _Link, core: Core, intake: Intake) -> None:
+def _run(link: _Link, core: Core, intake: Intake, preparer: Preparer) -> None:
     auditor = Auditor(core)
     try:
         while True:
-            for command in link.receive(wait=core.idle):
+            for command in link.receive(preparer.tend(core) if core.idle else 0):
                 if replies := _obey(command, core, intake):
                     link.send(b"".join(map(frame, replies)))
-            if not core.idle and (events := auditor.step()):
-                link.send(b"".join(map(frame, events)))
+            if not core.idle:
+                preparer.tend(core)
+                if events := auditor.step():
+                    link.send(b"".join(map(frame, events)))
     except PageTableCorrupt:
         link.send(frame(auditor.last_words()))
         os._exit(1)  # nothing here is worth unwinding, and the front starts a clean core
+    except OtherBits:
+        detail = "the full check found programs that give other bits than plain decoding"
+        link.send(frame(messages.Alarm("other_bits", detail, 1, core.counters.rounds.total())))
+        os._exit(1)  # the next core serves only by the full check's verdict
 
 
 def _obey(command: Start | Command | None, core: Core, intake: Intake) -> Sequence[messages.Event]:
@@ -132,11 +155,11 @@ def _obey(command: Start | Command | None, core: Core, intake: Intake) -> Sequen
     return []
 
 
-def main(tamper: Callable[[Core], None] | None = None) -> None:
+def main(tamper: Callable[[Core], None] | None = None, preparer: Preparer | None = None) -> None:
     """The fault suite passes `tamper`, which gets the core before any request does."""
     host.die_with_parent()
     try:
-        _serve(_Link(socket.socket(fileno=int(sys.argv[-1]))), tamper)
+        _serve(_Link(socket.socket(fileno=int(sys.argv[-1]))), tamper, preparer or Preparer())
     except (EOFError, ConnectionError):
         return
 

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from graphs import host
 from graphs.backends import Progress, get_backend, no_progress
 from graphs.build import preflight
+from graphs.build.early import is_worth_it
 from graphs.build.options import BuildOptions, make_spec
 from graphs.build.prepared import pool_pages, prepare
 from graphs.bundle import source as bundles
@@ -83,8 +84,12 @@ class Build:
         threads: int,
         progress: Progress = no_progress,
         calibrate: Calibrate | None = None,
+        early: bool = False,
     ) -> Bundle:
-        """An earlier bundle at `out` stands until all is done, the calibration too."""
+        """An earlier bundle at `out` stands until all is done, the calibration too.
+
+        One for an `early` start is left unmeasured, if that is worth it.
+        """
         out = out.resolve()
         refuse_to_overwrite(out)
         with staged_folder(out, replace=True) as stage:
@@ -93,7 +98,7 @@ class Build:
                 self.spec = self._open(download=True)
                 self._require_room(out.parent)
             bundle = self._store(stage, threads, progress)
-            if self.runs_here:
+            if self.runs_here and not (early and is_worth_it(self.backend_name, self.spec)):
                 prepare(bundle, threads, progress)
                 if calibrate:
                     calibrate(bundle, threads, progress)

@@ -13,6 +13,7 @@ import msgspec
 from graphs import host
 from graphs.backends import Backend, Progress, Recipe, Tuning, get_backend, no_progress
 from graphs.build import preflight, profiler, selfcheck
+from graphs.build.samples import SampleLog
 from graphs.build.tuning import check_tuning
 from graphs.bundle import priors
 from graphs.bundle.derived import (
@@ -107,6 +108,13 @@ class Prepared(NamedTuple):
         return Runner(spec, device, pages)
 
 
+class Beside(NamedTuple):
+    """For a profile that is taken beside a serving device, whose weights it shares."""
+
+    recipe: Recipe
+    log: SampleLog
+
+
 def _weight_bytes(spec: Spec) -> int:
     return sum(weight.nbytes for weight in all_weights(spec).values())
 
@@ -166,6 +174,7 @@ def prepare(
     threads: int,
     progress: Progress = no_progress,
     afresh: profiler.Effort | None = None,
+    beside: Beside | None = None,
 ) -> Prepared:
     """With `afresh`, a new profile replaces any that there is."""
     if afresh and bundle.is_release:
@@ -173,27 +182,22 @@ def prepare(
     origin = origin_here(bundle)
     backend = get_backend(origin.backend)
     machine, check_path, profile_path = record_paths(bundle, origin, threads)
-    if (check := read_measured(bundle, check_path, Check, FORMAT_VERSION)) is None:
+    if read_measured(bundle, check_path, Check, FORMAT_VERSION) is None:
         preflight.require(backend, bundle.spec, origin.target)
-    recipe = ensure_derived(bundle, origin, progress)
-
-    if check is None:
-        tuning, equality, error = check_backend(backend, recipe, threads, progress)
-        worst = compare_with_baseline(backend, recipe, threads, progress)
-        check = Check(FORMAT_VERSION, origin.key, machine, tuning, equality, error, worst)
-        write_record(check_path, check)
+    recipe = beside.recipe if beside else ensure_derived(bundle, origin, progress)
+    check = ensure_check(bundle, recipe, threads, progress)
 
     profile = None if afresh else _valid_profile(bundle, profile_path, origin, machine, threads)
     if profile is None:
         effort = afresh or profiler.Effort()
         surface, memory, waiting = _measure(
-            backend, recipe, threads, check.tuning, effort, progress
+            backend, recipe, threads, check.tuning, effort, progress, beside
         )
         subject = (bundle.manifest_hash, origin.key, machine, threads, profiler.CONTEXT)
         timings = profiler.short_timings(surface.cells)
-        beside = _time_baseline(backend, recipe, threads, progress)
+        baseline = _time_baseline(backend, recipe, threads, progress)
         profile = Profile(
-            FORMAT_VERSION, *subject, timings, surface, memory, beside, waiting, effort
+            FORMAT_VERSION, *subject, timings, surface, memory, baseline, waiting, effort
         )
         write_record(profile_path, profile)
         if profile.warning and progress is not no_progress:
@@ -201,24 +205,49 @@ def prepare(
     return Prepared(backend, recipe, check, profile, priors.read_priors(bundle))
 
 
-def retake_profile(bundle: Bundle, threads: int, progress: Progress) -> bool:
-    """Replaces a profile of a busy machine, if that is now quiet. Says whether it is now sound."""
+def ensure_check(bundle: Bundle, recipe: Recipe, threads: int, progress: Progress) -> Check:
+    origin = origin_here(bundle)
+    backend, (machine, path, _) = get_backend(origin.backend), record_paths(bundle, origin, threads)
+    if (check := read_measured(bundle, path, Check, FORMAT_VERSION)) is None:
+        tuning, equality, error = check_backend(backend, recipe, threads, progress)
+        worst = compare_with_baseline(backend, recipe, threads, progress)
+        check = Check(FORMAT_VERSION, origin.key, machine, tuning, equality, error, worst)
+        write_record(path, check)
+    return check
+
+
+def stored_profile(bundle: Bundle, threads: int) -> Profile | None:
     origin = origin_here(bundle)
     machine, _, path = record_paths(bundle, origin, threads)
-    old = _valid_profile(bundle, path, origin, machine, threads)
+    return _valid_profile(bundle, path, origin, machine, threads)
+
+
+def profile_to_retake(bundle: Bundle, threads: int) -> Profile | None:
+    """One of a busy machine, if it may be replaced."""
+    old, path = (
+        stored_profile(bundle, threads),
+        record_paths(bundle, origin_here(bundle), threads)[2],
+    )
     fixed = os.environ.get(KEEP_PROFILE) or bundle.is_release or not may_write(bundle, path)
-    if not (old and old.warning) or fixed:
+    return old if old and old.warning and not fixed else None
+
+
+def retake_profile(
+    bundle: Bundle, threads: int, progress: Progress, beside: Beside | None = None
+) -> bool:
+    """Replaces a profile of a busy machine, if that is now quiet. Says whether it is now sound."""
+    if (old := profile_to_retake(bundle, threads)) is None:
         return False
     noticed = sum(sum(cell.samples_ms) for cell in old.surface.cells) > _NOTICED_MS
-    working = threads if origin.backend == "cpu" else 1  # a GPU is driven by one
+    working = threads if bundle.manifest.source.backend == "cpu" else 1  # a GPU is driven by one
     if _is_busy(host.waiting_now(working), threads):
         if noticed:
             warn(old.warning)
         return False
     if noticed:
         warn("the profile was taken on a busy machine; taking it again")
-    new = prepare(bundle, threads, progress if noticed else no_progress, old.effort).profile
-    return not new.warning
+    shown = progress if noticed else no_progress
+    return not prepare(bundle, threads, shown, old.effort, beside).profile.warning
 
 
 def _valid_profile(
@@ -241,13 +270,16 @@ def _measure(
     tuning: Tuning,
     effort: profiler.Effort,
     progress: Progress,
+    beside: Beside | None,
 ) -> tuple[Surface, Footprint, float]:
-    spec, free = recipe.spec, backend.free_memory()
+    spec, log = recipe.spec, beside.log if beside else None
+    shared = _weight_bytes(spec) if beside else 0
+    free, spare = backend.free_memory() + shared, preflight.spare_memory(backend, recipe) + shared
     short = rig_pages(spec, profiler.PROFILE_TOKENS)
-    pages = max(short, pool_pages(spec, preflight.spare_memory(backend, recipe), effort.reach))
+    pages = max(short, pool_pages(spec, spare, effort.reach))
     with contextlib.closing(backend.load(recipe, pages, threads, tuning)) as device:
-        watch = host.watch_waiting(threads)
-        surface = profiler.measure(Runner(spec, device, pages), progress, effort)
+        watch = log.waiting if log else host.watch_waiting(threads)
+        surface = profiler.measure(Runner(spec, device, pages), progress, effort, log)
         waiting, used = round(watch(), 3), max(0, free - backend.free_memory())
     memory = Footprint(_weight_bytes(spec), working_bytes(spec), page_bytes(spec), used)
     return surface, memory, waiting

@@ -1,15 +1,17 @@
 """Times every program as the loop would run it: write, replay, read."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
 from graphs.backends import Progress
+from graphs.build.samples import SampleLog, Times
 from graphs.bundle import surface
-from graphs.bundle.surface import Cell, Shape, Surface, Timing
+from graphs.bundle.surface import Cell, Cost, Shape, Surface, Timing
 from graphs.memory import declare
 from graphs.program.buckets import Bucket, Chunk
 from graphs.program.buffers import pages_for
@@ -32,7 +34,7 @@ class Effort(NamedTuple):
     reach: int | None = None  # the most tokens that a cell's requests hold together
 
 
-class _Trial(NamedTuple):
+class Trial(NamedTuple):
     program: Bucket | Chunk
     widths: tuple[int, ...]  # each lane's rows, but for a tree's leaves
     length: int  # of each lane's request; for a chunk, where it starts
@@ -44,12 +46,26 @@ class _Trial(NamedTuple):
         return Shape(self.program.name, rows + leaves, self.length * lanes)
 
 
-class _Bench:
+class Cells(NamedTuple):
+    """A program's trials."""
+
+    short: Trial
+    thin: Trial
+    long: Trial
+
+    @property
+    def all(self) -> list[Trial]:
+        return [*dict.fromkeys(self)]
+
+
+class Bench:
     """Runs trials. Pages are dealt from the pool's start, so short trials touch little of it."""
 
-    def __init__(self, runner: Runner) -> None:
-        self.runner, self.spec, self.random = runner, runner.spec, np.random.default_rng(0)
-        self._tokens = self.random.integers(
+    def __init__(self, runner: Runner, log: SampleLog | None = None) -> None:
+        self.runner, self.spec, self._log = runner, runner.spec, log
+        # Apart, so that a profile which is resumed has the same trials in the same order.
+        self.random, self._random_tokens = np.random.default_rng(0), np.random.default_rng(1)
+        self._tokens = self._random_tokens.integers(
             self.spec.vocab, size=self.spec.max_context, dtype=np.int32
         )
         buffers = declare(self.spec, runner.pages)
@@ -58,8 +74,11 @@ class _Bench:
         self._pools = {cache.pool: buffers[cache.pool] for cache in caches}
         self._touched = 0
 
-    def time(self, trial: _Trial) -> tuple[float, float]:
-        """Milliseconds until the results are read, and until the launch returned."""
+    def time(self, trial: Trial) -> Times:
+        run = partial(self._run, trial)
+        return self._log.take(trial.shape, run) if self._log else run()
+
+    def _run(self, trial: Trial) -> Times:
         runner, (program, widths, length) = self.runner, trial
         self._deal(len(widths), pages_for(length + widths[0]))
         if isinstance(program, Chunk):
@@ -77,25 +96,26 @@ class _Bench:
         return 1000 * (time.perf_counter() - start), 1000 * (launched - start)
 
     def blocks(
-        self, trials: Sequence[_Trial], least: int, progress: Progress, stage: str
+        self, trials: Sequence[Trial], least: int, progress: Progress, stage: str
     ) -> list[Cell]:
         """Each block runs every trial in a new order, so a change of speed favours none."""
-        samples: list[list[tuple[float, float]]] = [[] for _ in trials]
+        samples: list[list[Times]] = [[] for _ in trials]
         started, total = time.perf_counter(), least * len(trials)
         for block in range(max(least, _MOST_BLOCKS)):
-            if block >= least and time.perf_counter() - started > _ENOUGH_SECONDS:
+            sampled = sum(ms for own in samples for ms, _ in own) / 1000  # at an earlier start too
+            if block >= least and max(sampled, time.perf_counter() - started) > _ENOUGH_SECONDS:
                 break
             order = self.random.permutation(len(trials))
             for done, index in enumerate(order, block * len(trials) + 1):
                 samples[index].append(self.time(trials[index]))
                 progress(stage, min(done, total), total)
-        return [_cell(trial, timed) for trial, timed in zip(trials, samples, strict=True)]
+        return [cell_of(trial, timed) for trial, timed in zip(trials, samples, strict=True)]
 
     def _plan(self, bucket: Bucket, widths: tuple[int, ...], length: int) -> np.ndarray:
         """Every row has a token of its own, or rows would share their experts."""
         plan = empty_plan(bucket.batch)
         for slot, width in enumerate(widths):
-            own = self.random.integers(self.spec.vocab, size=MAX_K + 2, dtype=np.int32)
+            own = self._random_tokens.integers(self.spec.vocab, size=MAX_K + 2, dtype=np.int32)
             last = own[: min(2, length)]
             cursor = Cursor(last, length, length - 1, omitted=length - len(last))
             self.runner.load(slot, ENDLESS, cursor)
@@ -115,7 +135,7 @@ class _Bench:
         self._touched = max(self._touched, len(pages))
 
 
-def _cell(trial: _Trial, timed: list[tuple[float, float]]) -> Cell:
+def cell_of(trial: Trial, timed: list[Times]) -> Cell:
     whole, launch = ([round(ms, 5) for ms in column] for column in zip(*timed, strict=True))
     return Cell(*trial.shape, surface.summarise(whole), float(np.median(launch)), whole)
 
@@ -124,21 +144,21 @@ def _programs(spec: Spec) -> list[Bucket | Chunk]:
     return [*spec.buckets, *spec.chunks]
 
 
-def _full(spec: Spec, program: Bucket | Chunk, tokens: int, context: int) -> _Trial:
+def _full(spec: Spec, program: Bucket | Chunk, tokens: int, context: int) -> Trial:
     """With no padding, and up to `context` behind each lane in a pool of `tokens`."""
     if isinstance(program, Chunk):
         room = min(tokens, spec.max_context)
-        return _Trial(program, (program.size,), max(0, min(context, room - program.size)))
+        return Trial(program, (program.size,), max(0, min(context, room - program.size)))
     room = min(tokens // PAGE // program.batch * PAGE, spec.max_context)
     length = max(1, min(context, room - program.k - 1))
-    return _Trial(program, (program.k + 1,) * program.batch, length)
+    return Trial(program, (program.k + 1,) * program.batch, length)
 
 
-def _short(spec: Spec, program: Bucket | Chunk, tokens: int) -> _Trial:
+def _short(spec: Spec, program: Bucket | Chunk, tokens: int) -> Trial:
     return _full(spec, program, tokens, 0 if isinstance(program, Chunk) else CONTEXT)
 
 
-def _thin(spec: Spec, full: _Trial) -> _Trial:
+def _thin(spec: Spec, full: Trial) -> Trial:
     """With the fewest rows for which the loop would pick this program."""
     program = full.program
     if isinstance(program, Chunk):
@@ -148,15 +168,15 @@ def _thin(spec: Spec, full: _Trial) -> _Trial:
     return full._replace(widths=(program.k + 1, *[1] * others))
 
 
-def _between(thin: _Trial, long: _Trial, random: np.random.Generator) -> _Trial:
+def _between(thin: Trial, long: Trial, random: np.random.Generator) -> Trial:
     lanes = int(random.integers(len(thin.widths), len(long.widths) + 1))
     first = int(random.integers(thin.widths[0], long.widths[0] + 1))
     widths = (first, *random.integers(1, first + 1, size=lanes - 1).tolist())
     length = int(random.integers(min(thin.length, long.length), long.length + 1))
-    return _Trial(long.program, widths, length)
+    return Trial(long.program, widths, length)
 
 
-def _default_reach(bench: _Bench, pool: int) -> int:
+def _default_reach(bench: Bench, pool: int) -> int:
     spec = bench.spec
     if pool <= spec.max_context or spec.max_context <= PROFILE_TOKENS:
         return pool
@@ -167,31 +187,40 @@ def _default_reach(bench: _Bench, pool: int) -> int:
     return min(pool, max(spec.max_context, int(_REACH_MS / token_ms)))
 
 
-def measure(runner: Runner, progress: Progress, effort: Effort | None = None) -> Surface:
-    """Three cells for each program, then one shape between them to see how well they predict."""
-    spec, bench, pool = runner.spec, _Bench(runner), runner.pages * PAGE
-    blocks, reach = effort or Effort()
-    reach = min(reach, pool) if reach else _default_reach(bench, pool)
-    trials: list[_Trial] = []
-    unseen = []
+def plan_cells(spec: Spec, pool: int, reach: int) -> Iterator[Cells]:
     for program in _programs(spec):
-        short = _short(spec, program, pool)
-        thin, long = _thin(spec, short), _full(spec, program, reach, reach)
+        short, long = _short(spec, program, pool), _full(spec, program, reach, reach)
         # A slope is taken only over a distance at which it can be told from noise.
         long = long if long.length > 1.25 * short.length + PAGE else short
-        trials += dict.fromkeys([short, thin, long])
-        unseen.append(_between(thin, long, bench.random))
-    cells = bench.blocks(trials, blocks, progress, "Timing buckets")
+        yield Cells(short, _thin(spec, short), long)
+
+
+def fit_costs(spec: Spec, cells: list[Cell]) -> dict[str, Cost]:
     experts = spec.target.architecture.experts
-    costs, timed = surface.fit(cells, experts[0].missed if experts else 1.0), []
-    for done, index in enumerate(bench.random.permutation(len(unseen)), 1):
-        timed.append((unseen[index].shape, bench.time(unseen[index])[0]))
-        progress("Checking the timings", done, len(unseen))
+    costs = surface.fit(cells, experts[0].missed if experts else 1.0)
     for bucket in spec.buckets:
         # A cell stops short of its pages' end by the round's own rows. The support need not.
         cost = costs[bucket.name]
         reached = cost.reach + bucket.batch * (bucket.k + 1)
         costs[bucket.name] = msgspec.structs.replace(cost, reach=reached)
+    return costs
+
+
+def measure(
+    runner: Runner, progress: Progress, effort: Effort | None = None, log: SampleLog | None = None
+) -> Surface:
+    """Three cells for each program, then one shape between them to see how well they predict."""
+    spec, bench, pool = runner.spec, Bench(runner, log), runner.pages * PAGE
+    blocks, reach = effort or Effort()
+    reach = min(reach, pool) if reach else _default_reach(bench, pool)
+    planned = [*plan_cells(spec, pool, reach)]
+    unseen = [_between(own.thin, own.long, bench.random) for own in planned]
+    trials = [trial for own in planned for trial in own.all]
+    cells = bench.blocks(trials, blocks, progress, "Timing buckets")
+    costs, timed = fit_costs(spec, cells), []
+    for done, index in enumerate(bench.random.permutation(len(unseen)), 1):
+        timed.append((unseen[index].shape, bench.time(unseen[index])[0]))
+        progress("Checking the timings", done, len(unseen))
     return Surface(costs, cells, surface.residuals(costs, timed))
 
 
@@ -207,6 +236,6 @@ def time_programs(rig: Rig, progress: Progress, least_sweeps: int = 3) -> dict[s
     """The short cells alone. The rig gets its own pages back."""
     spec, runner = rig.spec, rig.runner
     trials = [_short(spec, one, runner.pages * PAGE) for one in _programs(spec)]
-    cells = _Bench(runner).blocks(trials, least_sweeps, progress, "Timing buckets")
+    cells = Bench(runner).blocks(trials, least_sweeps, progress, "Timing buckets")
     rig.map_own_pages()
     return short_timings(cells)

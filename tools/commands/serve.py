@@ -16,6 +16,7 @@ from engine.control.names import read_policy
 from engine.control.remote_records import RemoteDraft, RemoteMode
 from engine.core.messages import Limits, Start
 from engine.cores.supervisor import HANG_SECONDS
+from engine.early import early_start, may_start_early
 from engine.proposers.remote.policy import require_use
 from engine.proposers.remote.wire import split_address
 from engine.release import store, versions
@@ -30,7 +31,7 @@ from graphs.build.cache import ensure_cached
 from graphs.build.options import BuildOptions, parse_options
 from graphs.build.prepared import is_prepared, prepare, retake_profile
 from graphs.bundle.source import Bundle, is_bundle
-from graphs.errors import UserError
+from graphs.errors import UserError, tell
 from tools.chat import chat
 from tools.flags import FILE, Between, Positive, build_flags, core_flags, grouped, option
 from tools.progress import show_progress
@@ -142,7 +143,7 @@ def serve(
         )
 
     bundle = Bundle(Path(start.bundle))
-    version = _version(bundle, start)
+    start, version = _make_ready(bundle, start)
     start = replace(start, policy=version.policy, threads=version.threads)
     if not (listeners.socket or listeners.http) and os.isatty(0) and os.isatty(1):
         chat(start)
@@ -170,27 +171,33 @@ def _build(start: Start, options: BuildOptions) -> Path:
         read_policy(start.policy, planned.spec, start.proposer, bool(start.remote))
         planned.require_memory(start.kv_tokens)
         with show_progress() as progress:
-            planned.write(path, start.threads, progress, ensure_priors)
+            bundle = planned.write(
+                path, start.threads, progress, ensure_priors, may_start_early(start)
+            )
         for line in planned.conversions:
             click.echo(line, err=True)
-        _start_afresh()
+        if is_prepared(bundle, start.threads):  # or else no device was loaded here
+            _start_afresh()
 
     return ensure_cached(start.bundle, options, write)
 
 
-def _version(bundle: Bundle, start: Start) -> Version:
-    """What is to run, made ready for this machine."""
+def _make_ready(bundle: Bundle, start: Start) -> tuple[Start, Version]:
+    """How its cores begin, and what they are to run."""
     if not bundle.is_release:
         read_policy(start.policy, bundle.spec, start.proposer, bool(start.remote))
-        _prepare(bundle, start.threads)
-        return versions.of_bundle(bundle, start.policy, start.threads)
+        if not (early := early_start(bundle, start)):
+            _prepare(bundle, start.threads)
+        elif not is_prepared(bundle, start.threads):
+            tell("Starting on a short check; the full one and the profile follow when idle...")
+        return early or start, versions.of_bundle(bundle, start.policy, start.threads)
     for name in ("policy", "proposer"):
         if _is_given(name):
             raise UserError(f"a release has its own {name}; leave out --{name}, or serve a bundle")
     release = store.open_release(bundle.path)
     version = versions.of_release(release, start.threads if _is_given("threads") else None)
     _prepare(bundle, version.threads)
-    return version
+    return start, version
 
 
 def _is_given(flag: str) -> bool:
