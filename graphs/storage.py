@@ -8,7 +8,7 @@ import os
 import secrets
 import shutil
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
@@ -53,17 +53,23 @@ def stamp(paths: Iterable[Path]) -> str:
     return digest([(name, at.st_size, at.st_mtime_ns, at.st_ctime_ns) for name, at in found])[:16]
 
 
-def _describe_files(folder: Path, names: Iterable[str]) -> dict[str, FileEntry]:
+def describe_file(path: Path) -> FileEntry:
+    return FileEntry(path.stat().st_size, hash_file(path))
+
+
+def _describe_files(
+    folder: Path, names: Iterable[str], known: Mapping[str, FileEntry] = {}
+) -> dict[str, FileEntry]:
     def describe(name: str) -> tuple[str, FileEntry]:
-        return name, FileEntry((folder / name).stat().st_size, hash_file(folder / name))
+        return name, known.get(name) or describe_file(folder / name)
 
     with ThreadPoolExecutor() as pool:
         return dict(pool.map(describe, names))
 
 
-def list_files(folder: Path) -> dict[str, FileEntry]:
+def list_files(folder: Path, known: Mapping[str, FileEntry] = {}) -> dict[str, FileEntry]:
     files = (path for path in sorted(folder.rglob("*")) if path.is_file())
-    return _describe_files(folder, [path.relative_to(folder).as_posix() for path in files])
+    return _describe_files(folder, [path.relative_to(folder).as_posix() for path in files], known)
 
 
 def check_files(folder: Path, files: dict[str, FileEntry], remedy: str, *, hashes: bool) -> None:

@@ -169,7 +169,7 @@ class Build:
                 return self.pairing.fetch(checkpoint, name, weights[name])
             return checkpoint.fetch(weights[name])
 
-        bundles.write_weights(stage, self.spec, fetch, progress, threads)
+        shards = bundles.write_weights(stage, self.spec, fetch, progress, threads)
         (stage / "source" / TOKENIZER).write_bytes(self.tokenizer.to_str().encode())
         inputs = {
             role: Input(
@@ -182,7 +182,8 @@ class Build:
             for role, model in self._models().items()
         }
         write_inputs(stage, inputs)
-        trust_source(bundle := bundles.seal(stage, self.backend_name, self.spec, self.text))
+        bundle = bundles.seal(stage, self.backend_name, self.spec, self.text, shards)
+        trust_source(bundle)
         return bundle
 
 

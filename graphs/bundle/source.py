@@ -1,11 +1,12 @@
 """A bundle's source: the settings, tokenizer and weights from which all else is derived."""
 
+import contextlib
 import functools
 import hashlib
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from importlib import metadata
 from pathlib import Path
 
@@ -26,6 +27,7 @@ from graphs.spec import Spec
 from graphs.storage import (
     FileEntry,
     check_files,
+    describe_file,
     digest,
     hash_file,
     list_files,
@@ -160,8 +162,8 @@ def _map_tensors(path: Path) -> dict[str, np.ndarray]:
 
 def write_weights(
     folder: Path, spec: Spec, weights: WeightSource, progress: Progress, threads: int = 1
-) -> None:
-    """Each thread holds one shard at a time, and there are only as many as memory has room for."""
+) -> dict[str, FileEntry]:
+    """Returns what it wrote. Shards are hashed meanwhile, as converting leaves cores idle."""
 
     def write(shard: str, names: Iterable[str]) -> int:
         tensors = {}
@@ -169,22 +171,33 @@ def write_weights(
             tensors[name], scales = weights(name)
             if scales is not None:
                 tensors[f"{name}.scales"] = scales
-        _save_tensors(tensors, folder / "source" / shard)
+        _save_tensors(tensors, path := folder / "source" / shard)
+        entries[shard] = hashers.submit(describe_file, path)
         return sum(tensor.nbytes for tensor in tensors.values())
 
-    for role, model in spec.models.items():
-        shards: dict[str, dict[str, int]] = defaultdict(dict)
-        for name, weight in model.weights(role).items():
-            shards[_shard(name)][name] = weight.nbytes
-        (folder / "source" / role).mkdir(parents=True)
-        sizes = [sum(shard.values()) for shard in shards.values()]
-        room = host.free_memory() // (_SHARD_COPIES * max(sizes, default=1))
-        pool = ThreadPoolExecutor(max(1, min(threads, room)))
-        try:
-            for done in itertools.accumulate(pool.map(write, shards, shards.values())):
-                progress(f"Storing the {role} as {model.format}", done, sum(sizes))
-        finally:
-            pool.shutdown(cancel_futures=True)
+    entries: dict[str, Future[FileEntry]] = {}
+    with _pool(threads) as hashers:
+        for role, model in spec.models.items():
+            shards: dict[str, dict[str, int]] = defaultdict(dict)
+            for name, weight in model.weights(role).items():
+                shards[_shard(name)][name] = weight.nbytes
+            (folder / "source" / role).mkdir(parents=True)
+            sizes = [sum(shard.values()) for shard in shards.values()]
+            room = host.free_memory() // (_SHARD_COPIES * max(sizes, default=1))
+            with _pool(max(1, min(threads, room))) as writers:
+                for done in itertools.accumulate(writers.map(write, shards, shards.values())):
+                    progress(f"Storing the {role} as {model.format}", done, sum(sizes))
+        return {shard: entry.result() for shard, entry in entries.items()}
+
+
+@contextlib.contextmanager
+def _pool(threads: int) -> Iterator[ThreadPoolExecutor]:
+    """After an error or an interruption, it begins nothing more."""
+    pool = ThreadPoolExecutor(threads)
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def _save_tensors(tensors: dict[str, np.ndarray], path: Path) -> None:
@@ -198,9 +211,11 @@ def _save_tensors(tensors: dict[str, np.ndarray], path: Path) -> None:
         path.write_bytes(safetensors.numpy.save(tensors))
 
 
-def seal(folder: Path, backend: str, spec: Spec, text: TextSettings) -> Bundle:
-    """Writes the manifest over what is in the source folder."""
-    files = list_files(folder / "source")
+def seal(
+    folder: Path, backend: str, spec: Spec, text: TextSettings, known: Mapping[str, FileEntry] = {}
+) -> Bundle:
+    """Writes the manifest over what is in the source folder. `known` files are not read."""
+    files = list_files(folder / "source", known)
     source = Source(backend, spec, text, files)
 
     def of_weights(role: str) -> str:
