@@ -99,7 +99,12 @@ def dequantize(stored: Stored, format: Format, inputs: int) -> np.ndarray:
 
 def _grouped(rows: np.ndarray, group: int) -> np.ndarray:
     """A copy, which its converter overwrites."""
-    floats = rows.astype(np.float32, order="C")
+    if rows.dtype.name == "bfloat16":  # twice as fast as its own cast
+        floats = np.left_shift(rows.view(np.uint16), 16, dtype=np.uint32, order="C").view(
+            np.float32
+        )
+    else:
+        floats = rows.astype(np.float32, order="C")
     if padding := -rows.shape[1] % group:
         floats = np.pad(floats, ((0, 0), (0, padding)))
     return floats.reshape(len(rows), -1, group)
@@ -115,7 +120,8 @@ def _levels(groups: np.ndarray, scales: np.ndarray, low: int, high: int) -> np.n
     """Rounds against the scale as it is stored, so that the scale's own rounding costs nothing."""
     divisors = np.where(scales == 0, np.float32(1), scales.astype(np.float32))
     np.rint(np.divide(groups, divisors[..., None], out=groups), out=groups)
-    if groups.min() < low or groups.max() > high:  # looking costs half as much as clipping
+    # Between even bounds, only a scale so small that it has lost bits lets a level pass them.
+    if low != -high or divisors.min() < np.finfo(np.float16).smallest_normal:
         np.clip(groups, low, high, out=groups)
     return groups.astype(np.int8)
 
