@@ -63,14 +63,18 @@ def shortened(spec: Spec) -> Spec:
 
 
 def _first_layers(model: AnyModel) -> AnyModel:
-    """The fewest that have each kind of layer, and one more: a last layer skips most rows."""
+    """The fewest that have each kind of layer, and after those one like the model's last.
+
+    A last layer skips most rows, and has buffers of its own.
+    """
     layers = model.architecture.layers
     formats = [(*name.partition("."), format) for name, format in model.formats.items()]
     kinds = [
         (layer, {(part, format) for at, _, part, format in formats if at == str(index)})
         for index, layer in enumerate(layers)
     ]
-    count = max(map(kinds.index, kinds)) + 2
+    seen = max(map(kinds.index, kinds)) + 1
+    count = seen if seen == len(kinds) else kinds.index(kinds[-1], seen) + 1
     return replace(model, architecture=replace(model.architecture, layers=layers[:count]))
 
 
@@ -143,7 +147,10 @@ class EarlyStart:
     def _passes_in_short(self, devices: contextlib.ExitStack) -> bool:
         recipe = self._recipe._replace(programs=all_programs(shortened(self._recipe.spec)))
         rig = devices.enter_context(self._rig(recipe, selfcheck.CHECK_TOKENS))
-        return not selfcheck.check_equality(rig, no_progress).unequal
+        try:
+            return not selfcheck.check_equality(rig, no_progress).unequal
+        except selfcheck.Disagreement:
+            return False
 
     def _passes_in_full(self) -> bool:
         try:

@@ -14,7 +14,7 @@ from graphs.spec import Spec
 
 CONTEXT = 16  # tokens behind each request that is timed
 _ROWS = (1, 4, 8)  # a few rows ride free on the weights' stream; these find how many
-_PIECE_ROWS = 16  # from here on, time is taken to grow with the rows, which errs on the slow side
+_PIECE_ROWS = 16  # from here on, time is taken to be in proportion to the rows
 _SWEEPS = 2
 _ERROR = math.log(1.15)  # how far off the controller should expect an estimate to be
 _ATTENTION_ROWS = 2  # a row's work on a byte of KV is like that of so many on a byte of weights

@@ -1,7 +1,9 @@
 """A server that answers first, and finishes its bundle when it is idle."""
 
+import asyncio
 import json
 import os
+import shutil
 import signal
 import subprocess
 import time
@@ -10,19 +12,20 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from engine.core import process
 from engine.core.messages import Level, Limits, Start
+from engine.cores.supervisor import Supervisor
 from engine.early import core as early_core
 from engine.early import early_start
 from engine.early.child import PausableChild
 from engine.request import Submit
-from graphs.build import early
+from engine.server.generation import running
 from graphs.build.prepared import is_prepared
 from graphs.bundle.priors import read_priors
 from graphs.bundle.source import Bundle
 from graphs.sampling import Sampling
-from tests.checkpoints import write_checkpoint
+from tests.checkpoints import build, write_checkpoint
 from tests.driving import ENGINE, as_lines, drain, eventually, make_core
+from tests.engine import overturned
 
 
 def state_of(pid):
@@ -58,8 +61,8 @@ def tended(bundle, monkeypatch):
     monkeypatch.setattr(early_core, "early_start", lambda *_: True)
     finisher = early_core.Finisher()
 
-    def make(work=None):
-        finisher._finish = work or finisher._finish
+    def make(work):
+        finisher._finish = work
         finisher.load(bundle, Start(str(bundle.path), "fixed:3", 1, None))[1].device.close()
         children.append(finisher._child)
         return finisher, make_core(bundle), finisher._child
@@ -93,11 +96,22 @@ def test_a_new_policy_leaves_speculation_off(tended):
         assert any(event.drafted for event in drain(core)[0]) == speculating
 
 
-def test_other_bits_in_the_full_check_end_the_core(tended, monkeypatch):
-    monkeypatch.setattr(early.EarlyStart, "finish", lambda *_: None)
-    finisher, core, _ = tended()
-    with pytest.raises(process.OtherBits):
-        eventually(lambda: finisher.tend(core) is None)
+def test_other_bits_in_the_full_check_raise_the_alarm_and_the_next_core_checks_first(
+    target, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+    bundle, alarms = build(target, tmp_path / "bundle"), []
+    shutil.rmtree(bundle.path / "measured")
+
+    async def serve():
+        core = Supervisor(Start(str(bundle.path), "off", 1, None, program=(overturned.__name__,)))
+        core.on_alarm = lambda alarm: alarms.append((alarm.reason, is_prepared(bundle, 1)))
+        async with running(bundle, core, "off"), asyncio.timeout(120):
+            while not core.restarts:
+                await asyncio.sleep(0.05)
+
+    asyncio.run(serve())
+    assert alarms == [("other_bits", False)] and is_prepared(bundle, 1)
 
 
 def test_a_model_answers_before_it_is_measured_and_alike_afterwards(tmp_path):

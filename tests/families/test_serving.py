@@ -1,10 +1,14 @@
 """Speculation, batching, preemption and the prefix cache change no bit of any family's answer."""
 
+import shutil
+
 import numpy as np
 import pytest
 
 from engine.request import Submit
-from graphs.build.prepared import prepare
+from graphs.build.early import EarlyStart
+from graphs.build.prepared import is_prepared, prepare
+from graphs.bundle.source import Bundle
 from graphs.sampling import Sampling
 from tests.checkpoints import build
 from tests.driving import drain, engine, generate, make_core, rig_of, tokens_of
@@ -33,6 +37,9 @@ def test_tokens_and_logit_bits_are_those_of_plain_decoding(name, draft, tmp_path
         model, draft = add_mtp(model), None
     bundle = build(model, tmp_path / "bundle", draft, weights=FORMATS[name], **SHAPES)
     assert prepare(bundle, 1).check.equality.promise == "token-equal"
+    shutil.rmtree((fresh := shutil.copytree(bundle.path, tmp_path / "fresh")) / "measured")
+    EarlyStart(Bundle(fresh), 1).load(None, 0)[1].device.close()
+    assert not is_prepared(Bundle(fresh), 1), "the short check did not pass"
     with rig_of(bundle, threads=2) as rig:
         check_packings(rig, seed=0, launches=100)
     expected = [generate(make_core(bundle, prefix_cache=False), [one])[0] for one in REQUESTS]

@@ -42,7 +42,7 @@ def kernels(spec):
     ("windows", "formats", "kept"),
     [
         ([None] * 12, {}, 2),
-        ([None, None, 8] * 4, {}, 4),
+        ([None, None, 8] * 4, {}, 6),
         ([None] * 12, {"6.down": "int4"}, 8),
         ([None] * 11 + [8], {}, 12),
     ],
@@ -56,8 +56,7 @@ def test_the_short_programs_run_every_kernel_of_the_whole(windows, formats, kept
     spec = replace(SPEC, target=model, draft=None)
     short, whole = kernels(shortened(spec)), kernels(spec)
     assert len(shortened(spec).target.architecture.layers) == kept
-    assert all(whole[name] <= short[name] for name in whole if name.startswith("round"))
-    assert short.keys() == whole.keys()
+    assert all(whole[name] <= short[name] for name in whole)
 
 
 @pytest.fixture(scope="module")
