@@ -23,6 +23,7 @@ _COMMANDS = (
     "release",
     "ctl",
     "inspect",
+    "cache",
     "selftest",
     "demo",
 )

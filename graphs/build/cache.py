@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from graphs.build.builder import Build
 from graphs.build.options import BuildOptions, make_spec
 from graphs.bundle.inputs import Input, read_inputs
+from graphs.bundle.sharing import share_files
 from graphs.bundle.source import MANIFEST, Bundle
 from graphs.checkpoints.checkpoint import full_name
 from graphs.checkpoints.hub import LOCAL, HubError, Location, local_adapter_revision, local_revision
@@ -26,6 +27,14 @@ def ensure_cached(
 ) -> Path:
     """Calls `write` unless a cached bundle is up to date, or is the best that can be had."""
     stem = cache_folder() / "bundles" / Path(model).resolve().name
+    path = _find_or_write(stem, model, options, write)
+    share_files(Bundle(path), (other for other in _namesakes(stem) if other.path != path))
+    return path
+
+
+def _find_or_write(
+    stem: Path, model: str, options: BuildOptions, write: Callable[[Build, Path], object]
+) -> Path:
     kept = sorted(_alike(stem, model, options), key=_built_at, reverse=True)
     try:
         build = Build(model, options)
@@ -61,15 +70,20 @@ def _built_at(bundle: Bundle) -> float:
     return (bundle.path / MANIFEST).stat().st_mtime
 
 
+def _namesakes(stem: Path) -> Iterator[Bundle]:
+    for path in stem.parent.glob(f"{glob.escape(stem.name)}-*"):
+        with contextlib.suppress(UserError):  # it is damaged
+            yield Bundle(path)
+
+
 def _alike(stem: Path, model: str, options: BuildOptions) -> Iterator[Bundle]:
     """Those that these names and options would have made, from whichever revisions."""
     wanted = (
         options.backend_name(),
         options.names(model) | {"target": full_name(model, options.lora)},
     )
-    for path in stem.parent.glob(f"{glob.escape(stem.name)}-*"):
-        with contextlib.suppress(UserError):  # it is damaged, or the options do not suit it
-            bundle = Bundle(path)
+    for bundle in _namesakes(stem):
+        with contextlib.suppress(UserError):  # the options do not suit it
             names = {role: one.name for role, one in bundle.spec.checkpointed.items()}
             named = (bundle.manifest.source.backend, names) == wanted
             if named and make_spec(options, *_as_published(bundle)) == bundle.spec:

@@ -30,6 +30,7 @@ from graphs.build.builder import Build
 from graphs.build.cache import ensure_cached
 from graphs.build.options import BuildOptions, parse_options
 from graphs.build.prepared import is_prepared, prepare, retake_profile
+from graphs.build.upkeep import hold
 from graphs.bundle.source import Bundle, is_bundle
 from graphs.errors import UserError, tell
 from tools.chat import chat
@@ -142,6 +143,7 @@ def serve(
             f"--{flag} is a build option, and {start.bundle} is a bundle that is already built"
         )
 
+    hold(Path(start.bundle))
     bundle = Bundle(Path(start.bundle))
     start, version = _make_ready(bundle, start)
     start = replace(start, policy=version.policy, threads=version.threads)
