@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from graphs import host
 from graphs.backends import Progress, get_backend, no_progress
 from graphs.build import preflight
+from graphs.build.early import is_worth_it
 from graphs.build.options import BuildOptions, make_spec
 from graphs.build.prepared import pool_pages, prepare
 from graphs.bundle import source as bundles
@@ -83,8 +84,12 @@ class Build:
         threads: int,
         progress: Progress = no_progress,
         calibrate: Calibrate | None = None,
+        early: bool = False,
     ) -> Bundle:
-        """An earlier bundle at `out` stands until all is done, the calibration too."""
+        """An earlier bundle at `out` stands until all is done, the calibration too.
+
+        One for an `early` start is left unmeasured, if that is worth it.
+        """
         out = out.resolve()
         refuse_to_overwrite(out)
         with staged_folder(out, replace=True) as stage:
@@ -93,7 +98,7 @@ class Build:
                 self.spec = self._open(download=True)
                 self._require_room(out.parent)
             bundle = self._store(stage, threads, progress)
-            if self.runs_here:
+            if self.runs_here and not (early and is_worth_it(self.backend_name, self.spec)):
                 prepare(bundle, threads, progress)
                 if calibrate:
                     calibrate(bundle, threads, progress)
@@ -164,7 +169,7 @@ class Build:
                 return self.pairing.fetch(checkpoint, name, weights[name])
             return checkpoint.fetch(weights[name])
 
-        bundles.write_weights(stage, self.spec, fetch, progress, threads)
+        shards = bundles.write_weights(stage, self.spec, fetch, progress, threads)
         (stage / "source" / TOKENIZER).write_bytes(self.tokenizer.to_str().encode())
         inputs = {
             role: Input(
@@ -177,7 +182,8 @@ class Build:
             for role, model in self._models().items()
         }
         write_inputs(stage, inputs)
-        trust_source(bundle := bundles.seal(stage, self.backend_name, self.spec, self.text))
+        bundle = bundles.seal(stage, self.backend_name, self.spec, self.text, shards)
+        trust_source(bundle)
         return bundle
 
 
