@@ -112,9 +112,10 @@ def make_spec(options: BuildOptions, target: Model, draft: Model | None = None) 
         )
     if options.kv != "fp16":
         _require_fp8_kv(name, options.arch)
+    bits = _activation_bits(options.activation_bits, name)
 
     def make(usual: Sizes) -> Spec:
-        return _sized(options, target_model, draft_model, usual)
+        return _sized(options, target_model, draft_model, bits, usual)
 
     if isinstance(backend, Sized):
         return fit(make, backend.card_bytes(options.arch))
@@ -122,7 +123,11 @@ def make_spec(options: BuildOptions, target: Model, draft: Model | None = None) 
 
 
 def _sized(
-    options: BuildOptions, target_model: Model, draft_model: Drafter | None, usual: Sizes
+    options: BuildOptions,
+    target_model: Model,
+    draft_model: Drafter | None,
+    activation_bits: ActivationBits,
+    usual: Sizes,
 ) -> Spec:
     context = _context(options.max_context, target_model, usual.context)
     trees = _tree_depths(options.tree, draft_model)
@@ -143,7 +148,7 @@ def _sized(
         numerics=options.numerics,
         trees=trees,
         kv=options.kv,
-        activation_bits=_activation_bits(options.activation_bits, name),
+        activation_bits=activation_bits,
     )
     if unfit := {*trees} - {bucket.k for bucket in spec.tree_buckets}:
         raise UserError(f"--tree {2 * min(unfit)} needs more rows; raise --prefill or --batch")
