@@ -26,6 +26,7 @@ class Submit(msgspec.Struct, frozen=True, array_like=True, tag=True):
     rounds: int = 0
     # On a link: it has the grammar and logit bias of the last that had any, which may be large.
     repeats: bool = False
+    prediction: list[int] = []  # what the client expects of the answer. It is only drafted from
 
 
 class Constraint(Protocol):
@@ -89,6 +90,7 @@ class Request(Sequence):
         self.rank = rank  # lower is more urgent
         self.script, self.constraint = submit.script, constraint
         self.speculate = submit.speculate and not submit.script
+        self.prediction = submit.prediction
         self.followed = followed  # by a head, which never has to catch up
         self.reports = submit.sampling.logprobs is not None
 

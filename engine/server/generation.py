@@ -83,7 +83,9 @@ class Generation:
             asyncio.get_running_loop().call_soon(self.finish, "length")
             return
         sampling = replace(job.sampling, choice=self._choice)
-        submit = Submit(0, job.prompt, sampling, job.speculate, grammar=job.grammar)
+        submit = Submit(
+            0, job.prompt, sampling, job.speculate, grammar=job.grammar, prediction=job.prediction
+        )
         self._submit(submit, self._on_round)
 
     def _submit(self, submit: Submit, listener: Callable[[Emitted], None]) -> None:

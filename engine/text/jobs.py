@@ -57,6 +57,7 @@ class Job(NamedTuple):
     stream: bool
     speculate: bool
     priority: int
+    prediction: list[int]
 
     def logprob_values(self, tokens: int, prompt_tokens: int) -> int:
         """How many it reports for so many tokens of its answer and of its prompt."""
@@ -144,6 +145,7 @@ class Jobs:
             stream=bool(request.stream),
             speculate=request.speculate is not False,
             priority=request.priority or 0,
+            prediction=self.prompts.encode_prediction(request.prediction or ""),
         )
 
     def _prompt(self, request: Request) -> list[int]:

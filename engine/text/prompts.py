@@ -26,6 +26,7 @@ class Prompts:
         """`allow` is told how long the next work may take, by which a worker sets its limit."""
         self._source, self._allow = bundle.tokenizer_json, allow
         self._max_context, text = bundle.spec.max_context, bundle.text
+        self._vocab = bundle.spec.vocab
         self.tokenizer: Tokenizer = Tokenizer.from_str(self._source)
         self._added = self.tokenizer.get_added_tokens_decoder()
         self.added_tokens = {token.content: index for index, token in self._added.items()}
@@ -67,6 +68,14 @@ class Prompts:
 
     def encode_chat(self, messages: Messages) -> list[int]:
         return self.encode_request(msgspec.convert({"messages": messages}, Request))
+
+    def encode_prediction(self, text: str) -> list[int]:
+        """Its start, as far as an answer could reach."""
+        if not text:
+            return []
+        start = text[: _USUAL_CHARACTERS * self._max_context]
+        tokens = self._encode(self.tokenizer, start, False, False)[: self._max_context]
+        return [token for token in tokens if token < self._vocab]
 
     def _encode_chat(self, render: Callable[..., str], sent: list[Any], to_fit: bool) -> list[int]:
         """Only the template can make a special token. Its spelling in what is sent stays text."""

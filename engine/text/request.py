@@ -22,6 +22,7 @@ from graphs.spec import Spec
 from plugins.records import MAX_LOGPROBS, MAX_STOPS
 
 MAX_STOP_STRINGS, MAX_STOP_LENGTH = 32, 1024
+MAX_PREDICTION_LENGTH = 1 << 20  # characters
 MAX_DEPTH = 64  # of a schema, or of any other value that a client shapes freely
 
 Id = Annotated[str, Meta(max_length=256)] | int | None
@@ -68,6 +69,7 @@ class Request(msgspec.Struct, forbid_unknown_fields=True):
     chat_template_kwargs: dict[str, Any] | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
+    prediction: Annotated[str, Meta(max_length=MAX_PREDICTION_LENGTH)] | None = None
 
     def __post_init__(self) -> None:
         if [self.messages, self.prompt, self.prompt_ids].count(None) != 2:
