@@ -67,6 +67,10 @@ class Supervisor:
         stalled = self._silent >= self._stall_seconds
         return f"the core has not answered for {self._silent:.0f} s" if stalled else None
 
+    @property
+    def silent_seconds(self) -> float:
+        return self._silent
+
     async def launch(self) -> None:
         await self._link.start(self._start)
 

@@ -4,6 +4,7 @@ import contextlib
 import os
 import statistics
 import time
+from operator import sub
 from pathlib import Path
 from typing import NamedTuple
 
@@ -33,6 +34,11 @@ class Point(msgspec.Struct, frozen=True):
     pages_used: float  # shares of the pool
     pages_cached: float
     resident_bytes: int | None  # of the core, on the host
+    seconds: float = 0.0  # that the window lasted. The rest are its part of `Stats`' counters
+    timed_ms: float = 0.0
+    plain_ms: float = 0.0
+    reached_by_depth: list[int] = []
+    accepted_by_depth: list[int] = []
 
 
 class Window(NamedTuple):
@@ -69,6 +75,11 @@ def point(release: str, epoch: int, window: Window) -> Point:
         pages_used=pages.used / pages.total,
         pages_cached=pages.cached / pages.total,
         resident_bytes=resident,
+        seconds=seconds,
+        timed_ms=after.timed_ms - before.timed_ms,
+        plain_ms=after.plain_ms - before.plain_ms,
+        reached_by_depth=[*map(sub, after.reached_by_depth, before.reached_by_depth)],
+        accepted_by_depth=[*map(sub, after.accepted_by_depth, before.accepted_by_depth)],
     )
 
 

@@ -152,6 +152,10 @@ class Generator:
         self._in_flight: set[Generation] = set()
         self._writing: set[asyncio.Task[Any]] = set()
 
+    @property
+    def in_flight(self) -> list[Generation]:
+        return [*self._in_flight]
+
     def keep_for(self, task: "asyncio.Task[Any] | None") -> None:
         """It writes out an answer that has ended, which a drain must wait for too."""
         assert task

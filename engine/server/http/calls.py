@@ -44,6 +44,7 @@ class Endpoint(NamedTuple):
     method: str
     handle: Callable[[Call, Role], Awaitable[Reply | None]]  # None if it wrote to the call
     public: bool = False  # served with no key
+    polled: bool = False  # by a page of ours, so its calls are no client's requests
 
 
 def json_reply(value: Any, status: int = 200) -> Reply:

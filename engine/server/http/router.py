@@ -25,23 +25,26 @@ class Router:
 
     async def answer(self, http: Call) -> Reply | None:
         """None if the reply was written to `http`."""
+        route = self._find(http.path.rstrip("/"))
         try:
-            return await self._dispatch(http)
+            return await self._dispatch(http, route)
         except RequestError as error:
-            if not error.counted:
+            if not (error.counted or (route and route.polled)):
                 self._metrics.failed(error.code)
             reply = json_reply(error_body(error), status_of(error))
             if error.code == "unauthorized":
                 return reply._replace(headers=JSON | {"WWW-Authenticate": "Bearer"})
             return reply
 
-    async def _dispatch(self, http: Call) -> Reply | None:
-        path, routes = http.path.rstrip("/"), self._routes
+    def _find(self, path: str) -> Endpoint | None:
+        routes = self._routes
         below = (routes[at] for at in routes if at.endswith("/") and path.startswith(at))
-        route = routes.get(path) or next(below, None)
+        return routes.get(path) or next(below, None)
+
+    async def _dispatch(self, http: Call, route: Endpoint | None) -> Reply | None:
         role = Role.NONE if route and route.public else self._authorize(http)
         if route is None:
-            paths = ", ".join(at for at in routes if not at.endswith("/"))
+            paths = ", ".join(at for at in self._routes if at and not at.endswith("/"))
             raise RequestError("not_found", f"no such route; we have {paths}")
         if http.method.replace("HEAD", "GET") != route.method:
             raise RequestError("method_not_allowed", f"this route takes {route.method}")
