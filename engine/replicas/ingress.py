@@ -13,6 +13,7 @@ from engine.replicas.handles import Replicas
 from engine.replicas.settings import Settings, open_same
 from engine.server.access import API_KEY, Keys, read_key
 from engine.server.generation import Generator
+from engine.server.http.gateway import Gateway
 from engine.server.http.router import Router
 from engine.text.errors import invalid
 from graphs.errors import warn
@@ -27,10 +28,10 @@ class Ingress:
         keys = Keys(read_key(API_KEY, None if file is None else Path(file)))
         if not keys.api:
             warn("whoever can reach Serve's address can use the model; set `api_key_file`")
-        generator = Generator(bundle, Replicas(replicas))
+        generator = Generator(bundle, Replicas(replicas), settings.served_model_name)
         generator.reader.warm()
-        generator.metrics.set_info(bundle, policy=settings.policy)
-        self._answer = _Answer(Router(generator, keys))
+        generator.metrics.set_info(bundle, model=generator.model_name, policy=settings.policy)
+        self._answer = _Answer(Gateway(Router(generator, keys, origins=settings.cors_origins)))
 
     async def __call__(self, request: Request) -> Response:
         return self._answer
@@ -39,12 +40,12 @@ class Ingress:
 class _Answer(Response):
     """Serve runs a response as an ASGI application, and cancels it when its client goes."""
 
-    def __init__(self, router: Router) -> None:
+    def __init__(self, gateway: Gateway) -> None:
         super().__init__()
-        self._router = router
+        self._gateway = gateway
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if reply := await self._router.answer(_AsgiCall(scope, receive, send)):
+        if reply := await self._gateway.answer(_AsgiCall(scope, receive, send)):
             await Response(reply.body, reply.status, reply.headers)(scope, receive, send)
         else:
             await send({"type": "http.response.body"})

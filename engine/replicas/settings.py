@@ -12,6 +12,7 @@ from engine.control.names import read_policy
 from engine.core.messages import DraftPrefill, Limits, Start
 from engine.cores.supervisor import HANG_SECONDS
 from engine.server.access import Listeners
+from engine.server.http.cors import read_origin
 from graphs import host
 from graphs.bundle.source import Bundle
 from graphs.errors import UserError
@@ -32,7 +33,14 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     max_connections: Annotated[int, Meta(ge=1, le=2**19)] = Listeners().max_connections
     drain_seconds: Annotated[float, Meta(ge=0, le=86400)] = Listeners().drain_seconds
     hang_seconds: Annotated[float, Meta(ge=1, le=86400)] = HANG_SECONDS
+    served_model_name: str | None = None
+    cors_origin: str | tuple[str, ...] = ()
     api_key_file: str | None = None  # never the key itself, as Ray logs these and shows them
+
+    @property
+    def cors_origins(self) -> tuple[str, ...]:
+        given = self.cors_origin
+        return tuple(map(read_origin, [given] if isinstance(given, str) else given))
 
     @property
     def start(self) -> Start:
@@ -61,7 +69,7 @@ def read_settings(args: Mapping[str, Any]) -> tuple[Settings, Bundle]:
     read_policy(settings.policy, bundle.spec, settings.proposer)
     if settings.api_key_file is not None:
         settings = replace(settings, api_key_file=str(_absolute(settings.api_key_file)))
-    return replace(settings, bundle=str(bundle.path)), bundle
+    return replace(settings, bundle=str(bundle.path), cors_origin=settings.cors_origins), bundle
 
 
 def open_same(settings: Settings, bundle_id: str) -> Bundle:

@@ -49,6 +49,8 @@ class Listeners(NamedTuple):
     keys: Keys = Keys()
     max_connections: int = 1024  # for each address
     drain_seconds: float = 30
+    cors_origins: tuple[str, ...] = ()
+    served_model_name: str | None = None
 
 
 def read_key(variable: str, path: Path | None) -> str | None:

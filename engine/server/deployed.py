@@ -14,12 +14,12 @@ from graphs.bundle.source import Bundle
 
 @contextlib.asynccontextmanager
 async def deployed(
-    bundle: Bundle, setup: Setup, warm: bool = False
+    bundle: Bundle, setup: Setup, warm: bool = False, model_name: str | None = None
 ) -> AsyncIterator[tuple[Generator, Ready]]:
     """A generator whose cores are guarded, and can be replaced by other releases."""
     deployment = Deployment(setup)
     policy = deployment.active.version.policy
-    async with running(bundle, deployment, policy, warm) as (generator, ready):
+    async with running(bundle, deployment, policy, warm, model_name) as (generator, ready):
         generator.on_end = deployment.finished
         generator.metrics.extra = lambda: _metrics(deployment)
         yield generator, ready

@@ -142,7 +142,8 @@ def _broken(event: Emitted, job: Job) -> RequestError:
 
 
 class Generator:
-    def __init__(self, bundle: Bundle, core: Cores) -> None:
+    def __init__(self, bundle: Bundle, core: Cores, model_name: str | None = None) -> None:
+        self.model_name = model_name or bundle.spec.target.name  # as every API gives it
         self.core, self.jobs, self.metrics = core, Jobs(bundle), Metrics()
         self.reader = Reader(self.jobs)
         self.on_end: Callable[[Route, Outcome], None] = lambda route, outcome: None
@@ -197,6 +198,11 @@ class Generator:
         error = generation.error.code if generation.error else None
         self.on_end(generation.route, Outcome(ttft_ms, tpot_ms, error))
 
+    def refused(self, error: RequestError) -> None:
+        """A transport tells it of each error that it answers with."""
+        if not error.counted:
+            self.metrics.failed(error.code)
+
     def fail_all(self, error: RequestError) -> None:
         self.refusal = self.refusal or error
         for generation in list(self._in_flight):
@@ -205,16 +211,18 @@ class Generator:
 
 @contextlib.asynccontextmanager
 async def running(
-    bundle: Bundle, core: LocalCores, policy: str, warm: bool = False
+    bundle: Bundle, core: LocalCores, policy: str, warm: bool = False, model_name: str | None = None
 ) -> AsyncIterator[tuple[Generator, Ready]]:
     """Starts the cores, and yields a generator once they take requests."""
     with contextlib.ExitStack() as stack:
         await core.launch()
         stack.callback(core.stop)
-        generator = Generator(bundle, core)  # the tokenizer loads while the weights do
+        generator = Generator(bundle, core, model_name)  # the tokenizer loads beside the weights
         stack.callback(generator.reader.close)
         if warm:
             generator.reader.warm()
         ready = await core.supervise()
-        generator.metrics.set_info(bundle, promise=ready.promise, policy=policy)
+        generator.metrics.set_info(
+            bundle, model=generator.model_name, promise=ready.promise, policy=policy
+        )
         yield generator, ready

@@ -17,6 +17,7 @@ from engine.server.connection import Connection
 from engine.server.deployed import deployed
 from engine.server.generation import Generator
 from engine.server.http import control
+from engine.server.http.gateway import Gateway
 from engine.server.http.router import APIS, Router
 from engine.server.sockets import SocketChannel, listening
 from engine.server.stdio import StdioChannel
@@ -33,6 +34,8 @@ def binding(config: Listeners) -> Iterator[dict[str, tuple[socket.socket, str]]]
     """Each address's socket and true name, by what comes before that name in a URL."""
     if config.http and ":" not in config.http:
         raise UserError(f"--http takes HOST:PORT, such as 127.0.0.1:8000, not {config.http!r}")
+    if config.cors_origins and not config.http:
+        raise UserError("--cors-origin needs --http HOST:PORT")
     with contextlib.ExitStack() as stack:
         addresses = {"": config.socket, "http://": config.http}
         yield {kind: stack.enter_context(listening(at)) for kind, at in addresses.items() if at}
@@ -42,14 +45,15 @@ async def serve(bundle: Bundle, setup: Setup, config: Listeners) -> None:
     async with contextlib.AsyncExitStack() as stack:
         bound = stack.enter_context(binding(config))
         _allow_descriptors(2 * config.max_connections)
-        generator, ready = await stack.enter_async_context(deployed(bundle, setup, bool(bound)))
+        starting = deployed(bundle, setup, bool(bound), config.served_model_name)
+        generator, ready = await stack.enter_async_context(starting)
         work = [_serve_at(kind, sock, generator, config) for kind, (sock, _) in bound.items()]
         tasks = [asyncio.create_task(one) for one in work or [_serve_stdio(generator)]]
         ending = asyncio.create_task(_until_stopped(_watch_signals(), generator, config))
         where = " and ".join(kind + at for kind, (_, at) in bound.items()) or "stdin"
         active = setup.state.active
         tell(
-            f"ready on {where}: {bundle.spec.target.name}, {bundle.manifest.source.backend}, "
+            f"ready on {where}: {generator.model_name}, {bundle.manifest.source.backend}, "
             f"policy {active.version.policy}, {ready.promise}, {ready.kv_tokens} KV tokens, "
             f"gaps up to {math.ceil(ready.max_gap_ms)} ms"
         )
@@ -60,6 +64,8 @@ async def serve(bundle: Bundle, setup: Setup, config: Listeners) -> None:
             warn(f"speculation is off ({why}); `engine ctl speculation on` turns it on")
         for listener, at in bound.values():
             _warn_if_exposed(listener, at, config.keys)
+        if "*" in config.cors_origins and not config.keys.api:
+            warn(f"any page open in a browser that reaches us can use the model; set {API_KEY}")
         await _run(tasks, ending, generator)
 
 
@@ -115,8 +121,9 @@ def _serve_at(
         return _serve_socket(listener, generator, config)
     from engine.server.http.listener import serve_http  # aiohttp is slow to import
 
-    router = Router(generator, config.keys, _is_private(listener), (*APIS, control.routes))
-    return serve_http(listener, router, config.max_connections)
+    apis = (*APIS, control.routes)
+    router = Router(generator, config.keys, _is_private(listener), apis, config.cors_origins)
+    return serve_http(listener, Gateway(router), config.max_connections)
 
 
 async def _serve_stdio(generator: Generator) -> None:

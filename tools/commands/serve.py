@@ -26,6 +26,7 @@ from engine.release.journal import Journal
 from engine.release.state import Version
 from engine.server import main as server
 from engine.server.access import API_KEY, OPERATOR_KEY, Keys, Listeners, read_key
+from engine.server.http.cors import read_origin
 from graphs.build.builder import Build
 from graphs.build.cache import ensure_cached
 from graphs.build.options import BuildOptions, parse_options
@@ -42,6 +43,15 @@ from tools.progress import show_progress
 @click.argument("bundle", metavar="BUNDLE|RELEASE|MODEL")
 @click.option("--socket", metavar="PATH|HOST:PORT", help="For the line protocol.")
 @click.option("--http", metavar="HOST:PORT", help="For the OpenAI API. The host may be left out.")
+@option("--served-model-name", str, metavar="NAME", help="In replies.  [default: the model's own]")
+@click.option(
+    "--cors-origin",
+    "cors_origins",
+    multiple=True,
+    metavar="ORIGIN",
+    callback=lambda _, __, given: tuple(map(read_origin, given)),
+    help="Lets this origin's web pages call the APIs. It may be repeated; * allows all.",
+)
 @option("--api-key-file", FILE, help=f"For HTTP and TCP.  [default: ${API_KEY}]")
 @option("--operator-key-file", FILE, help=f"For control.  [default: ${OPERATOR_KEY}]")
 @option(

@@ -12,7 +12,7 @@ from aiohttp.http import HttpProcessingError
 
 from engine.server.access import too_many_connections
 from engine.server.http.errors import error_body
-from engine.server.http.router import Router
+from engine.server.http.gateway import Gateway
 from engine.text.errors import invalid
 
 SILENT_SECONDS = 75  # before a connection's first request, and between two
@@ -24,7 +24,7 @@ _SMALL_BYTES = 16 << 10
 class _Server(web.Server):
     """aiohttp's low-level server: the router is ours, so that Ray Serve can use it too."""
 
-    def __init__(self, router: Router, limit: int) -> None:
+    def __init__(self, gateway: Gateway, limit: int) -> None:
         log = logging.getLogger(__name__)
         log.addFilter(_is_our_fault)
         super().__init__(
@@ -35,7 +35,7 @@ class _Server(web.Server):
             access_log=None,
             logger=log,
         )
-        self._router, self._limit = router, limit
+        self._gateway, self._limit = gateway, limit
         self._unheard: dict[Any, asyncio.TimerHandle] = {}
         self._count = 0
 
@@ -64,7 +64,7 @@ class _Server(web.Server):
     async def _handle(self, http: web.BaseRequest) -> web.StreamResponse:
         self._heard(http.protocol)
         call = _Call(http)
-        if reply := await self._router.answer(call):
+        if reply := await self._gateway.answer(call):
             return web.Response(body=reply.body, status=reply.status, headers=reply.headers)
         return call.response
 
@@ -107,8 +107,8 @@ def _is_our_fault(record: logging.LogRecord) -> bool:
     return not isinstance(error, HttpProcessingError | ConnectionError | web.RequestPayloadError)
 
 
-async def serve_http(listener: socket.socket, router: Router, limit: int) -> None:
-    server = _Server(router, limit)
+async def serve_http(listener: socket.socket, gateway: Gateway, limit: int) -> None:
+    server = _Server(gateway, limit)
     accepting = await asyncio.get_running_loop().create_server(server, sock=listener, backlog=1024)
     try:
         await asyncio.Event().wait()

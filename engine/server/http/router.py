@@ -1,12 +1,12 @@
 """Finds a call's route among those of the APIs, and checks who may use it."""
 
 from collections.abc import Callable, Iterable
-from urllib.parse import urlsplit
 
-from engine.server.access import API_KEY, Keys, Role, is_loopback
+from engine.server.access import API_KEY, Keys, Role
 from engine.server.generation import Generator
 from engine.server.http import openai, vllm
 from engine.server.http.calls import JSON, Call, Endpoint, Reply, json_reply
+from engine.server.http.cors import Origins, is_local
 from engine.server.http.errors import error_body, status_of
 from engine.text.errors import RequestError
 
@@ -17,26 +17,32 @@ APIS: tuple[Api, ...] = (openai.routes, vllm.routes)
 
 class Router:
     def __init__(
-        self, generator: Generator, keys: Keys, private: bool = False, apis: Iterable[Api] = APIS
+        self,
+        generator: Generator,
+        keys: Keys,
+        private: bool = False,
+        apis: Iterable[Api] = APIS,
+        origins: Iterable[str] = (),
     ) -> None:
         """`private` says that only this machine can reach the routes."""
-        self._metrics, self._keys, self._private = generator.metrics, keys, private
+        self.generator, self.origins = generator, Origins(origins)
+        self._keys, self._private = keys, private
         self._routes = {path: route for api in apis for path, route in api(generator).items()}
 
     async def answer(self, http: Call) -> Reply | None:
         """None if the reply was written to `http`."""
-        route = self._find(http.path.rstrip("/"))
+        route = self.find(http.path.rstrip("/"))
         try:
             return await self._dispatch(http, route)
         except RequestError as error:
-            if not (error.counted or (route and route.polled)):
-                self._metrics.failed(error.code)
+            if not (route and route.polled):
+                self.generator.refused(error)
             reply = json_reply(error_body(error), status_of(error))
             if error.code == "unauthorized":
                 return reply._replace(headers=JSON | {"WWW-Authenticate": "Bearer"})
             return reply
 
-    def _find(self, path: str) -> Endpoint | None:
+    def find(self, path: str) -> Endpoint | None:
         routes = self._routes
         below = (routes[at] for at in routes if at.endswith("/") and path.startswith(at))
         return routes.get(path) or next(below, None)
@@ -51,18 +57,13 @@ class Router:
         return await route.handle(http, role)
 
     def _authorize(self, http: Call) -> Role:
-        if not (self._keys.api or _is_local(http.headers.get("Origin", "//localhost"))):
+        guest = self.origins.is_guest(http.headers)
+        if not (self._keys.api or guest or is_local(http.headers.get("Origin", "//localhost"))):
             # With no key, any page that the user visits could make the browser use the model.
-            raise RequestError("forbidden", f"web pages are served only once {API_KEY} is set")
+            message = f"web pages are served only with --cors-origin, or once {API_KEY} is set"
+            raise RequestError("forbidden", message)
         scheme, _, key = http.headers.get("Authorization", "").partition(" ")
         shown = self._keys.role_of(key.strip()) if scheme.lower() == "bearer" else Role.NONE
-        if not (role := max(shown, self._keys.anonymous_role(self._private))):
+        if not (role := max(shown, self._keys.anonymous_role(self._private and not guest))):
             raise RequestError("unauthorized", "send the API key: `Authorization: Bearer KEY`")
         return role
-
-
-def _is_local(origin: str) -> bool:
-    try:
-        return is_loopback(urlsplit(origin).hostname or "")
-    except ValueError:
-        return False

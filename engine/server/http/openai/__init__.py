@@ -13,8 +13,8 @@ from engine.text.errors import RequestError
 
 
 def routes(generator: Generator) -> dict[str, Endpoint]:
-    spec = generator.jobs.bundle.spec
-    card = {"id": spec.target.name, "object": "model", "created": int(time.time())}
+    spec, name = generator.jobs.bundle.spec, generator.model_name
+    card = {"id": name, "object": "model", "created": int(time.time())}
     card |= {"owned_by": "draftgraph", "max_model_len": spec.max_context}
 
     async def generate(chat: bool, http: Call, role: Role) -> None:
@@ -22,7 +22,7 @@ def routes(generator: Generator) -> dict[str, Endpoint]:
         parse = parse_chat if chat else parse_completion
         jobs, options = await generator.reader.read(parse, raw, len(raw))
         builder = (ChatBuilder if chat else CompletionBuilder)(
-            generator.jobs, options, jobs[0].stream
+            generator.jobs, options, jobs[0].stream, name
         )
         await Responder(generator, options, builder).run(http, jobs, arrived)
 
@@ -30,8 +30,8 @@ def routes(generator: Generator) -> dict[str, Endpoint]:
         return json_reply({"object": "list", "data": [card]})
 
     async def model(http: Call, role: Role) -> Reply:
-        if http.path.removeprefix("/v1/models/").strip("/") != spec.target.name.strip("/"):
-            raise RequestError("not_found", f"the model here is {spec.target.name}", "model")
+        if http.path.removeprefix("/v1/models/").strip("/") != name.strip("/"):
+            raise RequestError("not_found", f"the model here is {name}", "model")
         return json_reply(card)
 
     return {

@@ -35,13 +35,13 @@ class ResponseBuilder:
 
     _PREFIX = _WHOLE = _CHUNK = ""
 
-    def __init__(self, jobs: Jobs, options: Options, streams: bool) -> None:
+    def __init__(self, jobs: Jobs, options: Options, streams: bool, model: str = "") -> None:
         self._jobs, self._options, self.streams = jobs, options, streams
         self.head: Json = {
             "id": f"{self._PREFIX}-{secrets.token_hex(12)}",
             "object": self._CHUNK if streams else self._WHOLE,
             "created": int(time.time()),
-            "model": jobs.bundle.spec.target.name,
+            "model": model,
             "system_fingerprint": jobs.bundle.manifest.id[:16],
         }
 
@@ -115,8 +115,8 @@ def _reasoning(text: str) -> Json:
 class CompletionBuilder(ResponseBuilder):
     _PREFIX, _WHOLE, _CHUNK = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, jobs: Jobs, options: Options, streams: bool) -> None:
-        super().__init__(jobs, options, streams)
+    def __init__(self, jobs: Jobs, options: Options, streams: bool, model: str = "") -> None:
+        super().__init__(jobs, options, streams, model)
         self._offsets: dict[int, int] = {}  # of each choice's next token
         self._echoed: tuple[Job, str, Json, int] | None = None  # the last prompt, as `_echo` has it
 
