@@ -19,7 +19,7 @@ from graphs.build.selfcheck import first_logits, relative_error
 from graphs.errors import UserError
 from graphs.memory import all_weights, declare
 from graphs.program.buckets import Bucket
-from graphs.program.ops import Attention, Begin
+from graphs.program.ops import Attention, Begin, Rope
 from graphs.programs import all_programs
 from graphs.rig import ENDLESS, Lane
 from graphs.runner import Cursor, Piece, empty_plan
@@ -192,13 +192,14 @@ def test_wide_tiles_that_share_their_splits_or_sum_them_alone_keep_the_bits(harn
 def test_one_long_request_among_short_ones_is_shared_out_and_they_are_not(harness):
     spec = make_spec(ROUND_SIZED, None, "bf16", (300,), (0, 1), (2,), 4096)
     name, lengths = "round-b300-k1", [4000, *[200] * 299]
-    program = [op for op in all_programs(spec)[name] if isinstance(op, Begin | Attention)]
+    program = [op for op in all_programs(spec)[name] if isinstance(op, Begin | Rope | Attention)]
     folder = harness.folder / "shares"
     folder.mkdir(parents=True)
     recipe = Recipe(spec, {name: program}, random_weights(spec), "sm_89", folder)
     harness.backend.derive(recipe, no_progress)
     with open_rig(harness.backend, recipe, 16, 1) as rig:
-        rig.device.launches.programs[name].pop()  # what would read the shares
+        launches = rig.device.launches.programs[name]
+        launches[:] = [one for one in launches if not one.kernel.startswith(("rope", "attention"))]
         rig.device.retune({}, [name])
         for slot, length in enumerate(lengths):
             rig.runner.load(slot, ENDLESS, Cursor(np.zeros(length, np.int32), 1))
@@ -236,14 +237,15 @@ def test_overlapped_launches_keep_the_rules_and_the_bits(harness):
 def test_the_tuner_takes_what_is_fastest_unless_it_changes_bits(harness):
     """On a clock that runs as the test says, with one choice that computes something else."""
     tiling.LEAST_TUNED, tuner.SAMPLES = 128 * 64, 1
+    pipelines._BF16 = {16: [Pipeline(16, 64, 128, 3), Pipeline(16, 64, 64, 3)]}
     spec = make_spec(ROUND_SIZED, None, "bf16", (1,), (0,), (2,), 4)
     recipe = harness.recipe(Subject("tuned", spec, random_weights))
     path = recipe.folder / LAUNCHES_FILE
     launches = msgspec.json.decode(path.read_bytes(), type=Launches)
     by_weight = {one.arguments.get("weight"): one.site for one in launches.programs["round-b1-k0"]}
     tuned = by_weight["target.0.gate_up"]
-    usual, slow, fast, *_ = choices = list(launches.sites[tuned].items())
-    assert len(choices) == 4 and len(launches.sites[by_weight["target.0.output"]]) == 1
+    usual, slow, fast = launches.sites[tuned].items()
+    assert len(launches.sites[by_weight["target.0.output"]]) == 1
     launches.sites[tuned] = dict([usual, slow, fast, ("wrong", replace(usual[1], rows=-1))])
     for site in launches.sites.keys() - {tuned}:
         launches.sites[site] = dict([next(iter(launches.sites[site].items()))])
@@ -268,7 +270,7 @@ def test_the_tuner_can_time_every_program_and_sees_the_same_bits_each_time(harne
     with harness.rig(Subject("probed", spec, random_weights)) as rig:
         probe = tuner._Probe(rig, lambda: 0)
         sums = [[probe.run(name)[1] for name in all_programs(spec)] for _ in range(2)]
-    assert sums[0] == sums[1] and len(set(sums[0])) == len(sums[0])
+    assert sums[0] == sums[1] and len(set().union(*sums[0])) == len(sums[0])
 
 
 @on_standin
