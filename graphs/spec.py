@@ -70,8 +70,10 @@ class Spec(msgspec.Struct, frozen=True):
 
     @property
     def caches(self) -> list[CacheGroup]:
-        groups = (cache for role, model in self.models.items() for cache in model.caches(role))
-        return [cache._replace(format=self.kv) for cache in groups]
+        return [cache for role in self.models for cache in self.caches_of(role)]
+
+    def caches_of(self, role: Role) -> list[CacheGroup]:
+        return [cache._replace(format=self.kv) for cache in self.models[role].caches(role)]
 
     @property
     def states(self) -> list[StateGroup]:

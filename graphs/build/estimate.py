@@ -76,7 +76,7 @@ class _CostModel:
         return drafter.passes(trial.widths[0] - 1) if drafter and _is_drafted(trial) else 0
 
     def _target_ms(self, rows: int, lanes: int, length: int) -> float:
-        cached = lanes * attended_bytes(self._spec.target.caches("target"), length)
+        cached = lanes * attended_bytes(self._spec.caches_of("target"), length)
         attention_ms = self._pass_ms(_ATTENTION_ROWS * rows / lanes) * cached / self._streamed
         return self._pass_ms(rows) + attention_ms
 

@@ -266,8 +266,8 @@ def test_the_tuner_takes_what_is_fastest_unless_it_changes_bits(harness):
 @on_standin
 def test_the_tuner_can_time_every_program_and_sees_the_same_bits_each_time(harness):
     tuner.SAMPLES = 1
-    spec = make_spec(ROUND_SIZED, ROUND_SIZED, "bf16", (2,), (0, 1), (2,), 4)
-    with harness.rig(Subject("probed", spec, random_weights)) as rig:
+    spec = make_spec(ROUND_SIZED, ROUND_SIZED, "bf16", (2,), (0, 1), (2,), 5)
+    with harness.rig(Subject("timed", spec, random_weights)) as rig:
         probe = tuner._Probe(rig, lambda: 0)
         sums = [[probe.run(name)[1] for name in all_programs(spec)] for _ in range(2)]
     assert sums[0] == sums[1] and len(set().union(*sums[0])) == len(sums[0])

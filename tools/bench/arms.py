@@ -38,7 +38,7 @@ class MeteredCore(CoreTarget):
         self.streamed_bytes, self.streamed_seconds = 0, 0.0
         self._drafter = spec.draft
         self._weights = {role: streamed_bytes(role, model) for role, model in spec.models.items()}
-        self._kv = {role: model.caches(role) for role, model in spec.models.items()}
+        self._kv = {role: spec.caches_of(role) for role in spec.models}
 
     def step(self, until: float | None = None) -> list[Emitted]:
         counters = self.core.counters

@@ -80,7 +80,7 @@ class _Steps:
 
     def take_turn(self, report: StepsReport, works: list[Timed]) -> None:
         spec, probe = self.rig.spec, self.rig.device.bandwidth
-        kv = attended_bytes(spec.target.caches("target"), self.context)
+        kv = attended_bytes(spec.caches_of("target"), self.context)
         bytes_read = streamed_bytes("target", spec.target) + kv
         for work in works:
             pairs = [(self.seconds(work), probe()) for _ in range(_SAMPLES[work.kind])]

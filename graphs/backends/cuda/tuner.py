@@ -140,9 +140,8 @@ class _Probe:
             # The last piece of a prompt, so that every row of it counts towards some logits.
             text = self._tokens[: min(bucket.prompt, runner.spec.max_context - 1)]
             runner.load(0, ENDLESS, Cursor(text, len(text)))
-            plan["depth"][:-1] = (
-                0  # as its tiles were chosen for; the last lane keeps any drafter busy
-            )
+            # Its tiles were chosen for few drafts. The last lane keeps any drafter busy.
+            plan["depth"][:-1] = 0
             pieces = {0: Piece(Task.DECODE, 0, text[:-1])}
             replay, samples = partial(runner.launch, bucket, plan, pieces=pieces), bucket.batch
         rows = np.unique(np.linspace(0, samples - 1, _READ_ROWS).astype(int)).tolist()
@@ -152,6 +151,6 @@ class _Probe:
 
     def _catch_up(self, chunk: Chunk) -> _Run:
         rig, piece = self._rig, Piece(Task.CACHE, 0, self._tokens[: chunk.size])
-        caches = rig.spec.models[chunk.role].caches(chunk.role)
+        caches = rig.spec.caches_of(chunk.role)
         outputs = [partial(rig.device.read, one.branch, 1, len(one.layers) - 1) for one in caches]
         return partial(rig.runner.prefill, chunk, {0: piece}), outputs
