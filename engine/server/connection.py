@@ -15,6 +15,7 @@ from engine.server.access import MAX_REQUEST_BYTES, Keys, Role
 from engine.server.generation import Generation, Generator, Notify
 from engine.server.lines import read_lines
 from engine.server.plain_chat import PlainChat, Reply
+from engine.server.protocol import Address, address
 from engine.server.reader import Parse
 from engine.server.writer import is_large, written
 from engine.text.answer import Delta
@@ -82,7 +83,7 @@ class Connection:
                     await self._channel.drain()
                     await self._fewer_than(MAX_IN_FLIGHT, MAX_QUESTIONS)
         except _Rejected as error:
-            self._refuse(None, error)
+            self._refuse(address(None), error)
         except OSError:  # which a timeout is too
             return False
         await self._fewer_than(1, 1)
@@ -99,7 +100,7 @@ class Connection:
             self._check_key(protocol.read_key(line or b""))
         if line is None:
             message = f"line {number} is too long; a line may have {MAX_REQUEST_BYTES} bytes"
-            self._refuse(None, RequestError("line_too_long", message))
+            self._refuse(address(None, number), RequestError("line_too_long", message))
         elif line.startswith(b"{"):
             await self._take_json(number, line)
         else:
@@ -121,52 +122,52 @@ class Connection:
         self._chat.before_json()
         self._channel.write(line)
 
-    def _refuse(self, id: Id, error: RequestError) -> None:
+    def _refuse(self, to: Address, error: RequestError) -> None:
         self._generator.metrics.failed(error.code)
-        self._send(protocol.error_line(id, error))
+        self._send(protocol.error_line(to, error))
 
     async def _take_json(self, number: int, line: bytes) -> None:
         self._chat.before_json()
-        id = None
+        to = address(None, number)
         try:
             envelope = protocol.read_envelope(line, number)
-            id = envelope.id
+            to = address(envelope.id, number)
             if envelope.op is None:
-                await self._start(id, number, line)
+                await self._start(envelope.id, number, line)
             else:
-                self._control(protocol.read_control(line, number))
+                self._control(to, protocol.read_control(line, number))
         except _Rejected:
             raise
         except RequestError as error:
-            self._refuse(id, error)
+            self._refuse(to, error)
 
-    def _control(self, op: protocol.Control) -> None:
+    def _control(self, to: Address, op: protocol.Control) -> None:
         if isinstance(op, protocol.AuthOp):
             self._check_key(op.key)
-            self._send(protocol.line(op.id, auth={"operator": self._role == Role.OPERATOR}))
+            self._send(protocol.line(to, auth={"operator": self._role == Role.OPERATOR}))
         elif isinstance(op, protocol.SpeculationOp):
             if self._role < Role.OPERATOR:
                 raise RequestError("forbidden", "this needs the operator's key")
             self._deployment.set_speculation(op.enabled)
-            self._send(protocol.line(op.id, speculation={"enabled": op.enabled}))
+            self._send(protocol.line(to, speculation={"enabled": op.enabled}))
         elif isinstance(op, protocol.CancelOp):
             if generation := self._by_id.get(op.id):
                 generation.cancel()
         elif isinstance(op, protocol.OrderOp):
             operator = self._role == Role.OPERATOR
-            self._answer(op.id, execute(self._deployment, op.order, operator))
+            self._answer(to, execute(self._deployment, op.order, operator))
         elif isinstance(op, protocol.MetricsOp):
-            self._answer(op.id, self._generator.metrics.scrape(self._deployment))
+            self._answer(to, self._generator.metrics.scrape(self._deployment))
         else:  # the core is asked at once, so that it answers as of this line
             question = AskStats() if isinstance(op, protocol.StatsOp) else AskDecisions()
-            self._answer(op.id, self._deployment.ask(question))
+            self._answer(to, self._deployment.ask(question))
 
-    def _answer(self, id: Id, asked: Awaitable[Any]) -> None:
+    def _answer(self, to: Address, asked: Awaitable[Any]) -> None:
         async def answer() -> None:
             try:
-                self._send(protocol.report_line(id, await asked))
+                self._send(protocol.report_line(to, await asked))
             except RequestError as error:
-                self._refuse(id, error)
+                self._refuse(to, error)
 
         self._spawn(answer())
 
@@ -179,7 +180,8 @@ class Connection:
     async def _start(self, id: Id, number: int, line: bytes) -> None:
         if id in self._by_id:
             raise RequestError("duplicate_id", "a request with this id is still running")
-        generation = await self._begin(protocol.parse_request, number, line, self._on_json)
+        notify = partial(self._on_json, address(id, number))
+        generation = await self._begin(protocol.parse_request, number, line, notify)
         if id is not None:
             self._by_id[id] = generation
 
@@ -196,20 +198,20 @@ class Connection:
         self._in_flight.add(generation := self._generator.start(job, notify, arrived))
         return generation
 
-    def _on_json(self, generation: Generation, delta: Delta) -> None:
+    def _on_json(self, to: Address, generation: Generation, delta: Delta) -> None:
         if generation.job.stream and any(delta):
-            self._send(protocol.delta_line(generation.job.id, delta))
+            self._send(protocol.delta_line(to, delta))
         if not generation.finished:
             return
         job = generation.job
         if not generation.error and is_large(job, len(generation.answer.tokens), len(job.prompt)):
-            self._generator.keep_for(self._spawn(self._send_large(generation)))
+            self._generator.keep_for(self._spawn(self._send_large(to, generation)))
         else:
-            self._send(protocol.last_line(generation))
+            self._send(protocol.last_line(to, generation))
             self._forget(generation)
 
-    async def _send_large(self, generation: Generation) -> None:
-        self._send(await written(True, protocol.last_line, generation))
+    async def _send_large(self, to: Address, generation: Generation) -> None:
+        self._send(await written(True, protocol.last_line, to, generation))
         self._forget(generation)
 
     def _on_chat(self, reply: Reply, generation: Generation, delta: Delta) -> None:

@@ -145,7 +145,8 @@ async def _serve_socket(listener: socket.socket, generator: Generator, config: L
 
     async def serve_client(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         if len(writers) >= config.max_connections:
-            writer.write(protocol.error_line(None, too_many_connections(config.max_connections)))
+            refusal = too_many_connections(config.max_connections)
+            writer.write(protocol.error_line(protocol.address(None), refusal))
             writer.close()
             return
         writers.add(writer)

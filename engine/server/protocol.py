@@ -56,6 +56,7 @@ class Envelope(msgspec.Struct):
     op: str | None = None
 
 
+Address = dict[str, Any]  # the fields that tell which line a reply answers
 Control = AuthOp | CancelOp | StatsOp | DecisionsOp | MetricsOp | SpeculationOp | OrderOp
 
 _decode_envelope = msgspec.json.Decoder(Envelope).decode
@@ -107,16 +108,21 @@ def read_key(text: bytes) -> str:
     return op.key if isinstance(op, AuthOp) else ""
 
 
-def line(id: Id, **fields: Any) -> bytes:
-    return encode({"id": id, **fields}) + b"\n"
+def address(id: Id, number: int | None = None) -> Address:
+    """Replies come in any order, so those to a line that has no id carry its number."""
+    return {"id": None, "line": number} if id is None and number else {"id": id}
 
 
-def error_line(id: Id, error: RequestError) -> bytes:
-    return line(id, error={"code": error.code, "message": str(error)})
+def line(to: Address, **fields: Any) -> bytes:
+    return encode(to | fields) + b"\n"
 
 
-def delta_line(id: Id, delta: Delta) -> bytes:
-    fields: dict[str, Any] = {"id": id, "delta": delta.text, "token_ids": delta.tokens}
+def error_line(to: Address, error: RequestError) -> bytes:
+    return line(to, error={"code": error.code, "message": str(error)})
+
+
+def delta_line(to: Address, delta: Delta) -> bytes:
+    fields = to | {"delta": delta.text, "token_ids": delta.tokens}
     if delta.reasoning:
         fields["reasoning"] = delta.reasoning
     if delta.calls:
@@ -124,17 +130,17 @@ def delta_line(id: Id, delta: Delta) -> bytes:
     return encode(fields) + b"\n"
 
 
-def report_line(id: Id, report: Stats | Decisions | Status | bytes) -> bytes:
+def report_line(to: Address, report: Stats | Decisions | Status | bytes) -> bytes:
     if isinstance(report, Status):
-        return line(id, status=report)
+        return line(to, status=report)
     if isinstance(report, bytes):
-        return line(id, metrics=report.decode())
+        return line(to, metrics=report.decode())
     if isinstance(report, Decisions):
-        return line(id, decisions=report.decisions)
-    return line(id, stats=report)
+        return line(to, decisions=report.decisions)
+    return line(to, stats=report)
 
 
-def last_line(generation: Generation) -> bytes:
+def last_line(to: Address, generation: Generation) -> bytes:
     if generation.error is not None:
-        return error_line(generation.job.id, generation.error)
-    return line(generation.job.id, done=True, **result_fields(generation, encoded))
+        return error_line(to, generation.error)
+    return line(to, done=True, **result_fields(generation, encoded))

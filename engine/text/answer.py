@@ -44,6 +44,7 @@ class Answer:
         self.logprobs: list[Logprob] = []
         self.prompt_logprobs: list[Logprob] = []  # from the prompt's second token
         self.rounds = self.drafted = self.accepted = self.cached_tokens = 0
+        self.reasoning_tokens, self._thinking = 0, False  # with the tags around a thought
         self.finish_reason: str | None = None
 
     @property
@@ -58,6 +59,15 @@ class Answer:
     def tool_calls(self) -> list[dict[str, Any]]:
         whole = call_deltas(self._calls)
         return [{name: call[name] for name in ("id", "type", "function")} for call in whole]
+
+    @property
+    def whole(self) -> Delta:
+        return Delta(self.text, self.tokens, self.logprobs, self.reasoning, self._calls)
+
+    @property
+    def stop_string(self) -> str:
+        """The one that ended it, if one did."""
+        return self._stops.stop
 
     def extend(self, event: Emitted) -> Delta:
         """Token by token, so that the end falls where it would without speculation."""
@@ -109,6 +119,9 @@ class Answer:
         if self._thoughts:
             thought, text = self._thoughts.push(text, last)
             self._thought += thought
+            if thought or self._thinking:
+                self._thinking = not text
+                self.reasoning_tokens = len(self.tokens) - (not thought and bool(text))
         return self._stops.push(text, len(self.tokens) > self._min_tokens)
 
 

@@ -18,8 +18,9 @@ _FIELDS = {"$name": r"([\w.:-]+)", "$id": r"[\w-]+"}
 class CallPiece(NamedTuple):
     number: int
     arguments: str
-    id: str | None = None  # these two come with a call's first piece
+    id: str | None = None  # these come with a call's first piece
     name: str | None = None
+    after: int = 0  # characters of the answer's content
 
 
 class ToolFormat:
@@ -133,7 +134,7 @@ class CallParser:
     def __init__(self, format: ToolFormat, functions: Mapping[str, Types]) -> None:
         self._format, self.functions = format, functions
         self._text, self._content, self._pieces = Cursor(), list[str](), list[CallPiece]()
-        self._reading, self._calls = self._read(), 0
+        self._reading, self._calls, self._said = self._read(), 0, 0
 
     def push(self, text: str, last: bool = False) -> tuple[str, list[CallPiece]]:
         """The content and the pieces of calls that are now certain."""
@@ -146,11 +147,15 @@ class CallParser:
     def begin(self, name: str) -> Emit:
         """Begins a call, whose arguments are then given to the result."""
         number, self._calls = self._calls, self._calls + 1
-        self._pieces.append(CallPiece(number, "", self._format.new_id(), name))
+        self._pieces.append(CallPiece(number, "", self._format.new_id(), name, self._said))
         return lambda text: self._pieces.append(CallPiece(number, text))
 
+    def _say(self, text: str) -> None:
+        self._content.append(text)
+        self._said += len(text)
+
     def _read(self) -> Reading[None]:
-        text, content, starts = self._text, Trimmed(self._content.append), self._format.starts
+        text, content, starts = self._text, Trimmed(self._say), self._format.starts
         if not starts:
             yield from self._read_calls((yield from text.spaces()), content)
         while start := (yield from text.through(starts, content)):

@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Meta
 
 MAX_TOOLS = 128
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 NO_PARAMETERS = {"type": "object", "additionalProperties": False}
 _Name = Annotated[str, Meta(pattern=r"\A[\w.:-]{1,128}\Z")]
 

@@ -11,6 +11,11 @@ _LONGEST_WINDOW = 64
 _BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 
 
+def drops_space(tokenizer: Tokenizer) -> bool:
+    """Whether decoding drops a text's first space, which SentencePiece puts before each."""
+    return bool(tokenizer.decoder) and tokenizer.decoder.decode(["▁a"]) == "a"
+
+
 class Detokenizer:
     """A token's text depends on its neighbours, so a short window is decoded each time."""
 

@@ -7,13 +7,13 @@ a worker, under the limits for reading a request.
 import json
 from collections.abc import Collection
 from functools import cached_property
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 
 from engine.text import inlining
 from engine.text.calls import CallParser, ToolFormat
-from engine.text.chat import Function
+from engine.text.chat import Effort, Function
 from engine.text.families.hermes import Hermes
 from engine.text.json_calls import JsonCalls
 from engine.text.templates import ChatTemplate, Messages
@@ -42,6 +42,11 @@ _FUNCTION = {"name": _NAME, "description": _PURPOSE, "parameters": _PARAMETERS}
 _TOOLS = [{"type": "function", "function": _FUNCTION}]
 
 
+def thinking_switch(on: bool) -> dict[str, Any]:
+    """Templates know it by either name."""
+    return {"enable_thinking": on, "thinking": on}
+
+
 class Dialect:
     def __init__(self, template: ChatTemplate, tokens: Collection[str], for_tools: bool) -> None:
         """`tokens` are the vocabulary's added ones. A template `for_tools` may need some."""
@@ -49,10 +54,9 @@ class Dialect:
 
     @cached_property
     def thoughts(self) -> ThoughtFormat | None:
-        switches = [{"enable_thinking": on, "thinking": on} for on in (True, False)]
         answer = {"role": "assistant", "content": _ANSWER}
         rendered = [
-            *(self._probe([_QUESTION], True, **switch) for switch in switches),
+            *(self._probe([_QUESTION], True, **thinking_switch(on)) for on in (True, False)),
             self._probe([_QUESTION, answer | _REASONING], False),
             self._probe([_QUESTION, inlining.thought_as_part(answer | _REASONING)], False),
             self._probe(_exchange(_FIRST, **_REASONING), True, tools=_TOOLS),
@@ -86,6 +90,22 @@ class Dialect:
         if fixed:
             return messages, {}
         return inlining.with_offer(messages, tools, self.template.takes_system), {}
+
+    def effort_variables(self, asked: Effort) -> dict[str, Any]:
+        """Some templates refuse all but a few levels, and get the nearest of those."""
+        thinks, levels = asked != "none", get_args(Effort)
+        taken = [level for level in self._efforts if (level != "none") == thinks]
+        near = sorted(taken, key=lambda level: abs(levels.index(level) - levels.index(asked)))
+        return thinking_switch(thinks) | ({"reasoning_effort": near[0]} if near else {})
+
+    @cached_property
+    def _efforts(self) -> list[Effort]:
+        """Those that the template does not refuse, the highest first."""
+        return [
+            level
+            for level in reversed(get_args(Effort))
+            if self._probe([_QUESTION], True, reasoning_effort=level)
+        ]
 
     def _with_calls(self, messages: Messages) -> Messages:
         format = self.tools

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from engine.text.answer import Answer
 from engine.text.calls import CallParser, ToolFormat, Types
 from engine.text.constraints import Constraints
-from engine.text.detokenizer import Detokenizer
+from engine.text.detokenizer import Detokenizer, drops_space
 from engine.text.dialect import THOUGHT_FORMATS, Dialect
 from engine.text.errors import invalid
 from engine.text.families.hermes import Hermes
@@ -49,7 +49,7 @@ class Job(NamedTuple):
     sampling: Sampling
     grammar: str | None
     constraint: str  # the field that the grammar comes from
-    stops: list[str]
+    stops: dict[str, str]  # as each is matched, and as it was asked for
     stand_ins: dict[int, str]  # by which `stops` name tokens that have no text
     chat: Chat | None
     prompt_logprobs: int | None
@@ -74,7 +74,7 @@ class Jobs:
         # A vocabulary may have thousands of special tokens, so answers share these sets.
         self._silent_by_kinds: dict[tuple[type, ...], frozenset[int]] = {}
         self._texts: dict[int, str] = {}
-        self._drops_space = bool(tokenizer.decoder) and tokenizer.decoder.decode(["▁a"]) == "a"
+        self._drops_space = drops_space(tokenizer)
 
     def characters_of(self, token: int, job: Job) -> int:
         """How many characters of a text begin in this token."""
@@ -83,19 +83,17 @@ class Jobs:
         return sum(byte >> 6 != 2 for byte in self.spellings.bytes_of(token))
 
     def answer(self, job: Job) -> Answer:
-        chat, least = job.chat, job.sampling.min_tokens
+        chat, least, stops = job.chat, job.sampling.min_tokens, [*job.stops]
         # Where a text is continued, its end decides whether the answer begins with a space.
         before = [] if chat and not chat.continues else job.prompt
         tokenizer, silent = self.prompts.tokenizer, self._silent(chat)
-        detokenizer = Detokenizer(tokenizer, silent, before, job.stops, self._texts)
+        detokenizer = Detokenizer(tokenizer, silent, before, stops, self._texts)
         thoughts = calls = None
         if chat and chat.thoughts:
             thoughts = ThoughtParser(chat.thoughts, bool(chat.thinking), chat.continues)
         if chat and chat.tools:
             calls = CallParser(chat.tools, chat.functions)
-        return Answer(
-            detokenizer, job.stops, least, len(job.prompt), job.stand_ins, thoughts, calls
-        )
+        return Answer(detokenizer, stops, least, len(job.prompt), job.stand_ins, thoughts, calls)
 
     def make(self, request: Request) -> Job:
         return self.make_all([request])[0]
@@ -125,9 +123,11 @@ class Jobs:
             chat = self._chat(request, dialect, tools, prompt)
             if not request.ignore_eos:
                 sampling = self._ending_at(self._ends(dialect, chat), sampling)
-        drops_space = self._drops_space and bool(chat and not chat.continues)
+        elif request.suffix and not request.ignore_eos:
+            sampling = self._ending_at(self.prompts.infill.ends, sampling)
+        unspaced = self._drops_space and bool(chat and not chat.continues)
         thoughts = chat.thoughts if chat and chat.thinking is not None else None
-        if grammar := constraints.grammar(thoughts, bool(chat and chat.thinking), drops_space):
+        if grammar := constraints.grammar(thoughts, bool(chat and chat.thinking), unspaced):
             self._check_ending(request)
         stops, stand_ins = self._stops(request.stop_strings, self._silent(chat))
         return Job(
@@ -187,11 +187,11 @@ class Jobs:
         closing = self.prompts.end_of_turn(dialect)
         if closing is not None and closing not in self._markers(chat.thoughts, chat.tools):
             ends.add(closing)
-        return {token for token in ends if token < self.bundle.spec.vocab}
+        return ends
 
     def _ending_at(self, tokens: set[int], sampling: Sampling) -> Sampling:
         room = MAX_STOPS - len(stops := sampling.stop_tokens)
-        more = sorted(tokens.difference(stops))[:room]
+        more = sorted(x for x in tokens.difference(stops) if x < self.bundle.spec.vocab)[:room]
         return replace(sampling, stop_tokens=tuple(sorted([*stops, *more])))
 
     def _check_ending(self, request: Request) -> None:
@@ -201,7 +201,9 @@ class Jobs:
         if not self.bundle.text.eos_tokens:
             raise invalid("this model has no EOS token, so it cannot end a constrained answer")
 
-    def _stops(self, stops: list[str], silent: frozenset[int]) -> tuple[list[str], dict[int, str]]:
+    def _stops(
+        self, stops: list[str], silent: frozenset[int]
+    ) -> tuple[dict[str, str], dict[int, str]]:
         """One that spells a special token is met by that token too, though it has no text."""
         stand_ins: dict[int, str] = {}
 
@@ -210,8 +212,8 @@ class Jobs:
                 return spelling
             return stand_ins.setdefault(token, chr(_STAND_INS[len(stand_ins) % len(_STAND_INS)]))
 
-        rewritten = [self.prompts.spelling.sub(lambda one: stand_in(one[0]), s) for s in stops]
-        return sorted({*stops, *rewritten}), stand_ins
+        forms = {self.prompts.spelling.sub(lambda one: stand_in(one[0]), s): s for s in stops}
+        return forms | {stop: stop for stop in stops}, stand_ins
 
     def _logprob_values(self, job: Job) -> int:
         room = self.bundle.spec.max_context - len(job.prompt)

@@ -10,7 +10,8 @@ import msgspec
 from tokenizers import AddedToken, Tokenizer
 
 from engine.text.dialect import Dialect
-from engine.text.errors import RequestError, invalid
+from engine.text.errors import ContextTooLong, invalid
+from engine.text.infill import Infill
 from engine.text.request import MAX_DEPTH, Request, too_deep
 from engine.text.templates import ChatTemplate, Messages
 from graphs.bundle.source import Bundle
@@ -40,6 +41,7 @@ class Prompts:
         spellings = sorted((token.content for token in self._special.values()), key=len)
         self.spelling = re.compile("|".join(map(re.escape, reversed(spellings))) or "(?!)")
         self._secret = secrets.token_hex(12)
+        self.infill = Infill(self.tokenizer)
 
     def dialect_for(self, request: Request) -> Dialect:
         return self._dialects[-1 if request.functions else 0]
@@ -55,6 +57,10 @@ class Prompts:
         self, request: Request, add_special_tokens: bool = True, to_fit: bool = True
     ) -> list[int]:
         """`to_fit` says that it is to be answered, and so of no use if it is far too long."""
+        if request.suffix:
+            encode = functools.partial(self._encode, self.tokenizer, adds=False, to_fit=to_fit)
+            start = self._encode(self.tokenizer, "", add_special_tokens, to_fit)
+            return start + self.infill.prompt(request.prompt or "", request.suffix, encode)
         if request.prompt is not None:
             # In raw text special tokens count as such, and the tokenizer adds its usual BOS.
             return self._encode(self.tokenizer, request.prompt, add_special_tokens, to_fit)
@@ -121,11 +127,7 @@ class Prompts:
 
     def _refuse_if_too_long(self, count: int, unit: str, may_fit: bool) -> None:
         if not may_fit:
-            raise RequestError(
-                "context_too_long",
-                f"the prompt has {count} {unit}, far more than fit in the context of "
-                f"{self._max_context} tokens",
-            )
+            raise ContextTooLong(count, unit, self._max_context)
 
     @functools.cached_property
     def _longest_token(self) -> int:
@@ -152,6 +154,8 @@ def _render(
     dialect: Dialect, request: Request, messages: Messages, tools: list[Any], given: dict[str, Any]
 ) -> str:
     messages, offer = dialect.prepare(messages, tools, request.call_is_fixed)
+    if request.reasoning_effort:
+        given = dialect.effort_variables(request.reasoning_effort) | given
     if request.continue_final_message:
         return dialect.template.render_open(messages, given | offer)
     prompting = request.add_generation_prompt is not False

@@ -8,6 +8,7 @@ from msgspec import Meta
 
 from engine.text.chat import (
     NO_PARAMETERS,
+    Effort,
     Function,
     Message,
     NamedTool,
@@ -15,7 +16,7 @@ from engine.text.chat import (
     ToolChoice,
     Tools,
 )
-from engine.text.errors import RequestError, invalid
+from engine.text.errors import ContextTooLong, invalid
 from graphs.checkpoints.text_settings import TextSettings
 from graphs.sampling import Sampling
 from graphs.spec import Spec
@@ -70,6 +71,8 @@ class Request(msgspec.Struct, forbid_unknown_fields=True):
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     prediction: Annotated[str, Meta(max_length=MAX_PREDICTION_LENGTH)] | None = None
+    reasoning_effort: Effort | None = None
+    suffix: str | None = None
 
     def __post_init__(self) -> None:
         if [self.messages, self.prompt, self.prompt_ids].count(None) != 2:
@@ -82,6 +85,8 @@ class Request(msgspec.Struct, forbid_unknown_fields=True):
             raise ValueError("`max_tokens` must be 1 or more, unless the prompt is being scored")
         if self.continue_final_message and self.add_generation_prompt:
             raise ValueError("`continue_final_message` cannot go with `add_generation_prompt`")
+        if self.suffix and self.prompt is None:
+            raise ValueError("`suffix` needs a `prompt` that is text")
         self._check_constraints()
         self._check_tools()
 
@@ -171,11 +176,7 @@ def check_prompt(prompt: list[int], spec: Spec) -> None:
     if not prompt:
         raise invalid("the prompt is empty")
     if len(prompt) >= spec.max_context:
-        raise RequestError(
-            "context_too_long",
-            f"the prompt has {len(prompt)} tokens, and the context of {spec.max_context} must also "
-            "hold the answer; shorten it, or build with a larger --max-context",
-        )
+        raise ContextTooLong(len(prompt), "tokens", spec.max_context)
     check_tokens("prompt", prompt, spec)
 
 

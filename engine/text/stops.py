@@ -10,21 +10,22 @@ class StopMatcher:
     def __init__(self, stops: Iterable[str]) -> None:
         self._stops = tuple(sorted(stops))
         self._held = ""  # the longest ending of the text that a stop string could continue
-        self.matched = False
+        self.matched, self.stop = False, ""  # whether one has been met, and which
 
     def push(self, text: str, armed: bool = True) -> str:
         """The text that is now certain. While not `armed`, a stop string is text like any other."""
         if not self._stops:
             return text
-        held, whole, starts = self._held, self._held + text, list[int]()
+        held, whole, met = self._held, self._held + text, list[tuple[int, str]]()
         for end, character in enumerate(text, len(held) + 1):
             held += character
             if armed and held.endswith(self._stops):
-                starts += (end - len(stop) for stop in self._stops if held.endswith(stop))
+                met += ((end - len(stop), stop) for stop in self._stops if held.endswith(stop))
             while held and not self._may_continue(held):
                 held = held[1:]
-        self.matched, self._held = bool(starts), "" if starts else held
-        return whole[: min(starts, default=len(whole) - len(held))]
+        start, self.stop = min(met, default=(len(whole) - len(held), ""))
+        self.matched, self._held = bool(met), "" if met else held
+        return whole[:start]
 
     def finish(self) -> str:
         held, self._held = self._held, ""

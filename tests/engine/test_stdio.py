@@ -113,6 +113,16 @@ def test_each_bad_line_gets_its_error_and_the_rest_go_on(bundle):
     assert replies["fits"][0]["usage"]["completion_tokens"] == 1
 
 
+def test_replies_to_lines_with_no_id_carry_the_lines_number(bundle):
+    lines = [ENDLESS | {"max_tokens": 9, "stream": True}, "", ENDLESS | {"max_tokens": 1}]
+    lines += [{"prompt": ""}, "{", {"op": "stats"}, ENDLESS | {"id": 1, "max_tokens": 1}]
+    replies = serve_lines(bundle.path, lines)
+    last = {reply["line"]: reply for reply in replies[None]}
+    assert [len(last[number]["token_ids"]) for number in (1, 3)] == [9, 1]
+    assert "error" in last[4] and "error" in last[5] and "stats" in last[6]
+    assert len(last) == 5 and "line" not in replies[1][0]
+
+
 def test_a_file_with_a_bom_crlf_and_no_last_newline_reads_like_a_clean_one(bundle, tmp_path):
     lines = [json.dumps(ENDLESS | {"id": id, "max_tokens": 3}).encode() for id in "ab"]
     (tmp_path / "in").write_bytes(b"\xef\xbb\xbf" + b"\r\n\r\n  ".join(lines))

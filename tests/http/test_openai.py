@@ -238,8 +238,11 @@ def deep(levels):
         ({"temperature": -1}, "temperature"),
         ({"n": 17}, "n"),
         ({"best_of": 2}, "best_of"),
-        ({"store": True}, "store"),
-        ({"prediction": {"type": "content", "content": "a"}}, "prediction"),
+        ({"modalities": ["audio"]}, "modalities"),
+        ({"web_search_options": {}}, "web_search_options"),
+        ({"reasoning_effort": "some"}, "reasoning_effort"),
+        ({"suffix": "a"}, "suffix"),
+        ({"prediction": {"type": "file", "content": "a"}}, "prediction"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"logit_bias": {"9999": 1}}, "logit_bias"),
         ({"stop": ["a"] * 33}, "stop"),
@@ -265,3 +268,22 @@ def test_a_long_prompt_has_the_code_that_clients_look_for(client):
     with pytest.raises(openai.BadRequestError) as caught:
         client.completions.create(model="any", prompt="a" * 512)
     assert caught.value.code == "context_length_exceeded"
+    assert "This model's maximum context length is 512 tokens" in caught.value.message  # LiteLLM's
+
+
+def test_fields_that_cannot_change_the_answer_are_accepted(client):
+    more = {"store": True, "verbosity": "low", "reasoning_effort": "high", "metadata": {"a": "b"}}
+    more |= {"prompt_cache_retention": "24h", "prompt_cache_options": {"mode": "implicit"}}
+    more |= {"prediction": {"type": "content", "content": "Hello"}}
+    plain, full = (
+        client.chat.completions.create(model="any", messages=HI, max_tokens=9, **fields)
+        for fields in ({}, more)
+    )
+    assert plain.choices == full.choices
+
+
+def test_a_suffix_is_refused_by_name_where_the_model_cannot_fill_in(client):
+    assert client.completions.create(model="any", prompt="a", suffix="").choices
+    with pytest.raises(openai.BadRequestError, match="fill-in tokens") as caught:
+        client.completions.create(model="any", prompt="a", suffix="b")
+    assert caught.value.param == "suffix"

@@ -12,7 +12,7 @@ import click
 from engine.core.messages import Emitted, Logprob
 from engine.grammars.matcher import Matcher
 from engine.server.http.openai.bodies import parse_chat, parse_completion
-from engine.server.http.openai.responses import CompletionBuilder
+from engine.server.http.openai.choices import CompletionBuilder
 from engine.server.writer import encode
 from engine.text.jobs import Job, Jobs
 from engine.text.request import Request

@@ -26,7 +26,7 @@ from engine.text.request import Count, Request, check_tokens
 
 MAX_DETOKENIZED = 1 << 20  # tokens
 _TOKENIZED = {"prompt", "messages", "tools", "chat_template_kwargs"}
-_TOKENIZED |= {"add_generation_prompt", "continue_final_message"}
+_TOKENIZED |= {"add_generation_prompt", "continue_final_message", "reasoning_effort", "suffix"}
 
 
 class _Tokenizing(msgspec.Struct):

@@ -7,8 +7,9 @@ from engine.server.access import Role
 from engine.server.generation import Generator
 from engine.server.http.calls import Call, Endpoint, Reply, json_reply, read_body
 from engine.server.http.openai.bodies import parse_chat, parse_completion
-from engine.server.http.openai.responder import Responder
-from engine.server.http.openai.responses import ChatBuilder, CompletionBuilder
+from engine.server.http.openai.choices import ChatBuilder, CompletionBuilder
+from engine.server.http.openai.completions import CompletionShape
+from engine.server.http.responder import Responder
 from engine.text.errors import RequestError
 
 
@@ -24,7 +25,7 @@ def routes(generator: Generator) -> dict[str, Endpoint]:
         builder = (ChatBuilder if chat else CompletionBuilder)(
             generator.jobs, options, jobs[0].stream, name
         )
-        await Responder(generator, options, builder).run(http, jobs, arrived)
+        await Responder(generator, CompletionShape(options, builder)).run(http, jobs, arrived)
 
     async def models(http: Call, role: Role) -> Reply:
         return json_reply({"object": "list", "data": [card]})

@@ -5,6 +5,14 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 
 from engine.server.http.calls import convert, read_object, take
+from engine.server.http.fields import (
+    Verbosity,
+    allow_only,
+    ignore,
+    refuse,
+    tell_template,
+    translate_shared,
+)
 from engine.server.reader import Parsed
 from engine.text.errors import invalid
 from engine.text.request import Request, TopCount
@@ -12,11 +20,9 @@ from engine.text.request import Request, TopCount
 MAX_N, MAX_CHOICES = 16, 256  # answers to one prompt, and to one request
 _COMPLETION_TOKENS = 16  # OpenAI's default for a raw prompt
 
-# These are accepted with the one value that we honour anyway.
+CACHE_HINTS = ("prompt_cache_retention", "prompt_cache_options")
 _ONLY = {
-    "store": False,
     "modalities": ["text"],
-    "suffix": "",
     "skip_special_tokens": True,
     "include_stop_str_in_output": False,
     "use_beam_search": False,
@@ -44,7 +50,6 @@ class _Extras(msgspec.Struct):
     n: Annotated[int, msgspec.Meta(ge=1, le=MAX_N)] = 1
     best_of: int | None = None
     stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
-    return_token_ids: bool = False
     structured_outputs: _Structured | None = None
     guided_json: dict[str, Any] | None = None
     guided_regex: str | None = None
@@ -55,6 +60,7 @@ class _ChatOptions(msgspec.Struct):
     max_completion_tokens: Annotated[int, msgspec.Meta(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: TopCount | None = None
+    verbosity: Verbosity | None = None
 
 
 class _CompletionOptions(msgspec.Struct):
@@ -73,7 +79,7 @@ class Options(NamedTuple):
 
 def parse_chat(body: bytes) -> Parsed:
     fields = read_object(body)
-    options, own = _common(fields, ("prompt", "prompt_logprobs")), take(fields, _ChatOptions)
+    options, own = _common(fields, "prompt"), take(fields, _ChatOptions)
     if "messages" not in fields:
         raise invalid("`messages` is missing", "messages")
     if own.top_logprobs and not own.logprobs:
@@ -82,12 +88,13 @@ def parse_chat(body: bytes) -> Parsed:
         fields["logprobs"] = own.top_logprobs or 0
     if own.max_completion_tokens:
         fields["max_tokens"] = own.max_completion_tokens
+    tell_template(fields, verbosity=own.verbosity)
     return Parsed([convert(fields, Request)], options.n, options)
 
 
 def parse_completion(body: bytes) -> Parsed:
     fields = read_object(body)
-    options = _common(fields, ("messages", "prompt_logprobs"))
+    options = _common(fields, "messages")
     own = take(fields, _CompletionOptions)
     prompts = own.prompt
     if isinstance(prompts, str) or not prompts or isinstance(prompts[0], int):
@@ -99,30 +106,25 @@ def parse_completion(body: bytes) -> Parsed:
         fields["max_tokens"] = max(_COMPLETION_TOKENS, least if isinstance(least, int) else 0)
     if own.echo and ("logprobs" in fields or fields["max_tokens"] == 0):
         fields["prompt_logprobs"] = fields.get("logprobs", 0)
-    given = [{"prompt" if isinstance(prompt, str) else "prompt_ids": prompt} for prompt in prompts]
+    if own.echo and fields.get("suffix"):
+        raise invalid("`suffix` cannot go with `echo`", "suffix")
+    suffix = {"suffix": fields.get("suffix")}
+    given = [suffix | {"prompt" if isinstance(x, str) else "prompt_ids": x} for x in prompts]
     requests = [convert(one, Request) for one in (fields | given[0], *given[1:])]
     return Parsed(requests, options.n, options._replace(echo=own.echo))
 
 
-def _common(fields: dict[str, Any], foreign: tuple[str, ...]) -> Options:
-    for name in (*foreign, "id", "prompt_ids"):
-        if name in fields:
-            raise invalid(f"this route has no field `{name}`", name)
-    for name in _ONLY.keys() & fields.keys():
-        if fields.pop(name) != _ONLY[name]:
-            only = msgspec.json.encode(_ONLY[name]).decode()
-            raise invalid(f"`{name}` can only be {only} here", name)
-    options = take(fields, _Extras)
+def _common(fields: dict[str, Any], foreign: str) -> Options:
+    refuse(fields, foreign)
+    ignore(fields, "store", *CACHE_HINTS)
+    allow_only(fields, _ONLY)
+    return_token_ids, options = translate_shared(fields), take(fields, _Extras)
     if options.best_of not in (None, options.n):
         raise invalid("`best_of` can only equal `n` here", "best_of")
-    if fields.get("stop") in ("", [""]):
-        del fields["stop"]
-    if fields.get("top_p") == 0:
-        fields["top_p"] = 1e-9  # OpenAI allows it, and keeps the likeliest token
     guided = _Structured(options.guided_json, options.guided_regex, options.guided_choice)
     for constraint in filter(None, (options.structured_outputs, guided)):
         _constrain(fields, constraint)
-    return Options(options.n, options.stream_options, options.return_token_ids)
+    return Options(options.n, options.stream_options, return_token_ids)
 
 
 def _constrain(fields: dict[str, Any], asked: _Structured) -> None:

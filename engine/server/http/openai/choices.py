@@ -1,4 +1,4 @@
-"""Answers in OpenAI's shapes: whole, and as the chunks of a stream."""
+"""The choices of a chat or a completion: whole, and as the chunks of a stream."""
 
 import secrets
 import time
@@ -22,11 +22,13 @@ def usage(generations: list[Generation], n: int) -> Json:
     prompt = sum([answer.prompt_tokens for answer in answers[::n]])
     completion = sum([len(answer.tokens) for answer in answers])
     cached = sum([answer.cached_tokens for answer in answers[::n]])
+    reasoning = sum([answer.reasoning_tokens for answer in answers])
     return {
         "prompt_tokens": prompt,
         "completion_tokens": completion,
         "total_tokens": prompt + completion,
         "prompt_tokens_details": {"cached_tokens": cached},
+        "completion_tokens_details": {"reasoning_tokens": reasoning},
     }
 
 
@@ -92,19 +94,22 @@ class ChatBuilder(ResponseBuilder):
             said["tool_calls"] = call_deltas(delta.calls)
         if generation.job.sampling.logprobs is None:
             return {"delta": said, "logprobs": None}
-        content = [
-            encoded(
-                self._entry(token, one.logprob)
-                | {"top_logprobs": list(map(self._entry, one.top_tokens, one.top_logprobs))}
-            )
-            for token, one in zip(delta.tokens, delta.logprobs, strict=True)
-        ]
+        content = logprob_entries(self._jobs, delta.tokens, delta.logprobs)
         return {"delta": said, "logprobs": {"content": content}}
 
-    def _entry(self, token: int, logprob: float) -> Json:
-        spellings = self._jobs.spellings
-        raw = list(spellings.bytes_of(token))
-        return {"token": spellings.text_of(token), "logprob": logprob, "bytes": raw}
+
+def logprob_entries(jobs: Jobs, tokens: Sequence[int], logprobs: Sequence[Logprob]) -> list[Any]:
+    def entry(token: int, logprob: float) -> Json:
+        raw = list(jobs.spellings.bytes_of(token))
+        return {"token": jobs.spellings.text_of(token), "logprob": logprob, "bytes": raw}
+
+    return [
+        encoded(
+            entry(token, one.logprob)
+            | {"top_logprobs": list(map(entry, one.top_tokens, one.top_logprobs))}
+        )
+        for token, one in zip(tokens, logprobs, strict=True)
+    ]
 
 
 def _reasoning(text: str) -> Json:

@@ -1,0 +1,73 @@
+"""What the APIs' bodies have in common. A field that is left over is refused by `Request`."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import msgspec
+
+from engine.server.http.calls import take
+from engine.text.chat import Part
+from engine.text.errors import invalid
+
+Fields = dict[str, Any]
+Verbosity = Literal["low", "medium", "high"]
+
+
+class _Prediction(msgspec.Struct, forbid_unknown_fields=True):
+    type: Literal["content"]
+    content: str | list[Part]
+
+
+class _Shared(msgspec.Struct):
+    prediction: str | _Prediction | None = None
+    return_token_ids: bool = False
+
+
+def refuse(fields: Fields, *names: str) -> None:
+    """`Request` has these, and this route does not."""
+    for name in (*names, "id", "prompt_ids", "prompt_logprobs"):
+        if name in fields:
+            raise invalid(f"this route has no field `{name}`", name)
+
+
+def ignore(fields: Fields, *names: str) -> None:
+    """These cannot change the answer."""
+    for name in names:
+        fields.pop(name, None)
+
+
+def allow_only(fields: Fields, values: Mapping[str, Any]) -> None:
+    """These are accepted with the one value that we honour anyway."""
+    for name in values.keys() & fields.keys():
+        if fields.pop(name) != values[name]:
+            only = msgspec.json.encode(values[name]).decode()
+            raise invalid(f"`{name}` can only be {only} here", name)
+
+
+def translate_shared(fields: Fields) -> bool:
+    """Rewrites what every API takes as `Request` has it, and says if token ids are wanted."""
+    shared = take(fields, _Shared)
+    said = shared.prediction
+    said = said.content if isinstance(said, _Prediction) else said
+    # The parts are pieces of one text, so nothing comes between them.
+    fields["prediction"] = "".join(x.text or "" for x in said) if isinstance(said, list) else said
+    if fields.get("stop") in ("", [""]):
+        del fields["stop"]
+    if fields.get("top_p") == 0:
+        fields["top_p"] = 1e-9  # the APIs allow it, and keep the likeliest token
+    return shared.return_token_ids
+
+
+def tell_template(fields: Fields, **variables: Any) -> None:
+    """Those that are not None. What the client gave in `chat_template_kwargs` goes first."""
+    ours = {name: value for name, value in variables.items() if value is not None}
+    given = fields.get("chat_template_kwargs", {})
+    if ours and isinstance(given, dict):
+        fields["chat_template_kwargs"] = ours | given
+
+
+def as_json(value: Any, field: str) -> bytes:
+    try:
+        return msgspec.json.encode(value)
+    except RecursionError:
+        raise invalid(f"`{field}` is nested too deeply", field) from None
