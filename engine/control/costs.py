@@ -18,7 +18,7 @@ from graphs.program.buckets import Bucket, Chunk, Role
 from graphs.spec import Spec
 
 DEFAULT_GAP_ROUNDS = 12  # the default bound on a stream's gap, in plain rounds of one request
-MARGIN = 0.25  # an upper bound lies this many standard deviations up
+MARGIN = 0.25  # an upper bound lies this many standard deviations up, as against a plain round
 NOTICEABLE = 0.18  # a level or a skew, as a logarithm, from which it is reported
 _WINDOW = 8  # rounds that are taken in together, a program at a time
 _LEVEL_WANDER = 0.015**2  # a round
@@ -47,8 +47,7 @@ class Costs:
         self._prior = np.array([0.3**2, 0, skew / 4, skew / 4] + [skew] * len(spec.buckets))
         self._state, self._covariance = np.zeros(len(self._prior)), np.diag(self._prior)
         self._logs: list[float] = self._state.tolist()
-        self._variances: list[float] = self._prior.tolist()
-        self._scales: dict[Bucket, tuple[float, float]] = {}  # as those two stand
+        self._scales: dict[Bucket, tuple[float, float]] = {}  # as those stand
         self._window: list[tuple[Bucket, float]] = []
         self._surprises = [0.0] * (_DRAFTED + 1)  # each family's last, if it was beyond belief
         self._last_family = _PLAIN
@@ -65,10 +64,7 @@ class Costs:
         if (known := self._scales.get(bucket)) is None:
             (family, own), logs = self._places[bucket], self._logs
             mean = math.exp(logs[_LEVEL] + logs[family] + logs[own])
-            known = self._scales[bucket] = (
-                mean,
-                mean * (1 + MARGIN * math.sqrt(self._variances[own])),
-            )
+            known = self._scales[bucket] = (mean, mean * (1 + MARGIN * self._doubt(bucket)))
         return known
 
     def plain_ms(self, seen: Observation, requests: int) -> float:
@@ -142,7 +138,7 @@ class Costs:
             self._window = []
             for bucket, found in errors.items():
                 self._take_in(bucket, sum(found) / len(found), len(found))
-            self._logs, self._variances = self._state.tolist(), self._covariance.diagonal().tolist()
+            self._logs = self._state.tolist()
             self._scales.clear()
 
     def drift(self) -> Drift:
@@ -159,6 +155,14 @@ class Costs:
         if misranked or abs(level) < NOTICEABLE:
             return Drift("misranked" if misranked else "steady", ratio, misranked)
         return Drift("slower" if level > 0 else "faster", ratio, {})
+
+    def _doubt(self, bucket: Bucket) -> float:
+        """The standard deviation of its log time over that of the plain round of its batch."""
+        (family, own), at = self._places[bucket], self._covariance.item
+        plain = self._places[self.buckets[bucket.batch, 0, False]][1]
+        apart = at(family, family) + at(own, own) + at(plain, plain)
+        together = at(family, own) - at(family, plain) - at(own, plain)
+        return math.sqrt(max(apart + 2 * together, 0.0))
 
     def _take_in(self, bucket: Bucket, error: float, run: int) -> None:
         (family, own), state = self._places[bucket], self._state

@@ -47,7 +47,7 @@ class Probes:
             return False
         lost_ms = plain.ms - plain.tokens * chosen.ms / chosen.tokens
         if drafted:
-            lost_ms += self._costs.catch_up_ms(2, 0) * plain.tokens
+            lost_ms += self._costs.catch_up_ms(2 * round(plain.tokens), 0)
         self._credit_ms -= max(lost_ms, 0.0)
         return True
 

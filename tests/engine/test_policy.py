@@ -9,6 +9,8 @@ import pytest
 from msgspec.structs import replace
 
 from engine.control.acceptance import VERDICT, Acceptance, History
+from engine.control.costs import Costs
+from engine.control.decisions import Observation
 from engine.control.hysteresis import SATURATION_ROUNDS, SaturationGate
 from engine.control.names import read_policy, split_policies
 from graphs.bundle.priors import Evidence
@@ -155,6 +157,17 @@ def test_a_profile_that_ranks_wrongly_is_overruled():
     drift, ks = drifted(lambda program: 4 if program.startswith("draft") else 1)
     assert drift.verdict == "misranked" and drift.time_ratio == pytest.approx(1, rel=0.15)
     assert all(name.startswith("draft") for name in drift.misranked) and ks.count(0) > 180
+
+
+def test_a_program_is_priced_with_caution_until_it_has_run_beside_a_plain_round():
+    costs, plain, drafted = (
+        Costs(SPEC, surface(residuals=NOISE)),
+        *map(SPEC.bucket_for, (8, 8), (0, 1)),
+    )
+    assert costs.scale(plain) == (1, 1) and costs.scale(drafted)[1] > 1.015
+    for bucket in [plain, drafted] * 100:
+        costs.observe(Observation(0, bucket, 8, 0, costs.planes[bucket].ms(8, 0), []))
+    assert 1 < costs.scale(drafted)[1] < 1.005
 
 
 def test_saturation_raises_the_bar_until_the_queue_drains():
