@@ -11,7 +11,7 @@ from graphs.program.buffers import pages_for
 from graphs.runner import Runner
 from plugins.records import PAGE
 
-_STRIDE = 8 * PAGE  # positions
+_MOST_SPARE = 16  # pages that a request takes before it needs them
 
 
 class PageTable:
@@ -21,7 +21,7 @@ class PageTable:
         self._runner, self._prefix_cache = runner, prefix_cache
         drafter = runner.spec.draft
         self._lookahead, self._followed = drafter.lookahead if drafter else 0, runner.spec.followed
-        self.total, self._plenty = runner.pages, 2 * runner.spec.slots * _STRIDE // PAGE
+        self.total, self._slots = runner.pages, runner.spec.slots
         # A stack: the pages used last are used next, so memory is touched only as load needs it.
         self._free = list(reversed(range(self.total)))
         self._cached: OrderedDict[int, None] = OrderedDict()  # the longest unused first
@@ -71,8 +71,8 @@ class PageTable:
         # The last token of a budget needs no draft: the target emits one of its own.
         limit, depth = request.limit, min(depth, request.limit - request.length - 1)
         longest = min(request.length + ahead, limit)
-        # While pages are plenty a few are taken at once, as each change of the table costs a write.
-        spare = _STRIDE if self.available > self._plenty else 0
+        # Each change of the table costs a write, so it takes up to half its share of what is left.
+        spare = PAGE * min(self.available // (2 * self._slots), _MOST_SPARE)
         if not self.grow(request, min(longest + depth + spare, limit)):
             depth = 0
         self.map(request)

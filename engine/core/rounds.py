@@ -28,9 +28,9 @@ Share = tuple[Action, list[Request]]  # the lanes of a round that one proposer s
 _PACK = [struct.Struct(f"{4 + drafts}i").pack_into for drafts in range(MAX_K + 1)]
 _LANE = PLAN.itemsize
 _FIELDS = word_offsets(RESULT)
-# Reads results: each one's fields, its first token, and the later ones as bytes for `_LATER`.
-_RESULTS = struct.Struct(f"{_FIELDS['tokens'] + 1}i{RESULT['tokens'].itemsize - 4}s").iter_unpack
-_LATER = [struct.Struct(f"{count}i").unpack_from for count in range(MAX_K + 1)]
+# Reads results: each one's fields, and its tokens as bytes for `_TOKENS`.
+_RESULTS = struct.Struct(f"{_FIELDS['tokens']}i{RESULT['tokens'].itemsize}s").iter_unpack
+_TOKENS = [struct.Struct(f"{count}i").unpack_from for count in range(MAX_K + 2)]
 _ENOUGH_ROWS = 2**30
 _TURNAROUNDS = 7  # the median of so many passes over those in which the core was idle
 
@@ -274,7 +274,7 @@ class Rounds:
         planned = zip(lanes.requests, lanes.generations, lanes.depths, results, strict=False)
         for request, launched_as, planned_depth, result in planned:
             (slot, generation, status, depth, accepted, count, length, target, draft, sample,
-             checksum, broken_drafts, leaves, leaf, first, later) = result  # fmt: skip
+             checksum, broken_drafts, leaves, leaf, packed) = result  # fmt: skip
             if (
                 not request.generation == generation == launched_as
                 or length != request.length + count
@@ -284,7 +284,7 @@ class Rounds:
                 continue
             if checksum != checksums[slot]:
                 raise PageTableCorrupt
-            tokens = [first] if count == 1 else _tokens_of(count, first, later)
+            tokens = [*_TOKENS[count](packed)]
             request.tokens += tokens
             request.length = length
             request.rounds += 1
@@ -322,7 +322,7 @@ class Rounds:
         assert lanes.action.lender
         found = dict(zip(lanes.requests, results, strict=False))
         emitted = {
-            request: _tokens_of(count, *result[-2:])
+            request: [*_TOKENS[count](result[-1])]
             for (request, result), launched_as in zip(found.items(), lanes.generations, strict=True)
             if (count := result[_FIELDS["emitted"]]) > 1 and request.generation == launched_as
         }
@@ -412,10 +412,6 @@ def _drafted_lanes(slot: int) -> list[bytes]:
     return [record.tobytes() for record in plan]
 
 
-def _tokens_of(count: int, first: int, later: bytes) -> list[int]:
-    return [first, *_LATER[count - 1](later)] if count else []
-
-
 def _is_tree(decoding: list[Lanes]) -> bool:
     """A lent lane has no masks for leaves."""
     return decoding[0].action.tree and not any(lanes.action.lender for lanes in decoding)
@@ -423,7 +419,7 @@ def _is_tree(decoding: list[Lanes]) -> bool:
 
 def _cut_short(result: tuple[Any, ...], count: int, followed: bool) -> tuple[Any, ...]:
     """As if the last of `count` tokens had replaced a refused draft."""
-    fields = dict(zip([*_FIELDS, "later"], result, strict=True))
+    fields = dict(zip(_FIELDS, result, strict=True))
     length = fields["length"] - fields["emitted"] + count
     # A head's state is that of the last row which the device kept, so it has none to draft from.
     drafted = 0 if followed else min(fields["draft_length"], length - 1)
