@@ -3,12 +3,13 @@
 import json
 import shutil
 import sys
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 from click.testing import CliRunner
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from engine.request import Submit
 from graphs.backends import no_progress
@@ -20,7 +21,9 @@ from graphs.errors import UserError
 from graphs.sampling import Sampling
 from tests import simulated
 from tests.driving import drain, make_core
+from tools.bench.arms import Arm, interleave
 from tools.bench.prompts import Prompt
+from tools.bench.report import figures_of
 from tools.cli import engine
 from tools.plan import fidelity, overhead, regret, workloads
 from tools.plan.recording import record
@@ -215,6 +218,17 @@ def test_the_simulation_can_be_held_against_a_real_benchmark(bundle, tmp_path):
     assert "fixed:2, 2" in CliRunner().invoke(fidelity.main, flags).stdout
     other = CliRunner().invoke(fidelity.main, [*flags, "--limit", "2"])
     assert "other requests" in str(other.exception)
+
+
+def test_the_simulation_is_given_the_very_blocks_that_the_benchmark_ran():
+    """Blocks that do not divide the prompts begin elsewhere in each repeat."""
+    work = [simulated.script(0.5, length=6, prompt=10 + 60 * n) for n in range(5)]
+    real = Arm("off", 2, simulated.simulation("off", work))
+    interleave([real], [*real.target.jobs()], 2, lambda: 1.0, no_progress)
+    figures = SimpleNamespace(**asdict(figures_of(real)), prompt_tokens=None)
+    report = SimpleNamespace(max_tokens=6, temperature=0.0, arms=[figures])
+    [same] = fidelity.compare(report, Server(simulated.SPEC, simulated.surface(), 2048), work)
+    assert (same.goodput_error, same.ttft_error, same.ttft_p95_error) == (0, 0, 0)
 
 
 def test_the_overhead_benchmark_runs_every_policy():

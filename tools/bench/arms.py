@@ -73,6 +73,13 @@ def new_core(prepared: Prepared, runner: Runner, policy: str, limits: Limits | N
     return Core(runner, made, limits=limits)
 
 
+def block_of(work: Sequence[Job], concurrency: int, index: int) -> list[Job]:
+    """Blocks follow each other through the work, and round again."""
+    # A block of one is the finest interleaving. With more in flight it must be long enough to fill.
+    size = 1 if concurrency == 1 else 2 * concurrency
+    return [work[(index * size + offset) % len(work)] for offset in range(size)]
+
+
 def interleave(
     arms: Sequence[Arm],
     work: Sequence[Job],
@@ -85,13 +92,10 @@ def interleave(
     Returns the memory bandwidth, as measured after each turn.
     """
     concurrency = arms[0].concurrency
-    # A block of one is the finest interleaving. With more in flight it must be long enough to fill.
-    size = 1 if concurrency == 1 else 2 * concurrency
-    count = -(-len(work) // size) * repeats
+    count = -(-len(work) // len(block_of(work, concurrency, 0))) * repeats
     bandwidths: list[float] = []
     turns = [*itertools.product(range(count), range(len(arms)))]
     for index, turn in track(turns, f"Concurrency {concurrency}", progress):
-        block = [work[(index * size + offset) % len(work)] for offset in range(size)]
-        arms[(index + turn) % len(arms)].run(block)
+        arms[(index + turn) % len(arms)].run(block_of(work, concurrency, index))
         bandwidths.append(bandwidth())
     return bandwidths

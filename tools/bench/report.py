@@ -45,6 +45,7 @@ class ArmReport(Figures):
     gb_per_s: float | None
     bandwidth_gb_per_s: float
     bandwidth_share: float | None
+    prompt_tokens: int | None = None  # earlier reports lack it
 
 
 class Report(msgspec.Struct):
@@ -128,4 +129,5 @@ def summarise(
         gb_per_s=streamed,
         bandwidth_gb_per_s=bandwidth,
         bandwidth_share=streamed and streamed / bandwidth,
+        prompt_tokens=sum(len(job.prompt) for job in target.requests),
     )
