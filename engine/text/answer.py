@@ -1,11 +1,10 @@
 """One request's answer as it grows: its text, and all else trimmed to agree with the text."""
 
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from engine.core.messages import Emitted, Logprob
-from engine.text.calls import CallParser, CallPiece
+from engine.text.calls import CallParser, CallPiece, joined
 from engine.text.detokenizer import Detokenizer
 from engine.text.stops import StopMatcher
 from engine.text.thoughts import ThoughtParser
@@ -128,12 +127,11 @@ class Answer:
 def call_deltas(pieces: Sequence[CallPiece]) -> list[dict[str, Any]]:
     """In OpenAI's shape, one for each call: its clients merge no two within a chunk."""
     deltas = []
-    for number, group in itertools.groupby(pieces, lambda piece: piece.number):
-        first, *rest = group
-        function = {"arguments": "".join(piece.arguments for piece in (first, *rest))}
-        delta: dict[str, Any] = {"index": number, "function": function}
-        if first.id:
-            delta |= {"id": first.id, "type": "function"}
-            delta["function"] = {"name": first.name} | function
+    for call in joined(pieces):
+        function = {"arguments": call.arguments}
+        delta: dict[str, Any] = {"index": call.number, "function": function}
+        if call.id:
+            delta |= {"id": call.id, "type": "function"}
+            delta["function"] = {"name": call.name} | function
         deltas.append(delta)
     return deltas

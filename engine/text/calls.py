@@ -1,6 +1,7 @@
 """How a model writes tool calls, and the parser that takes them from an answer as it arrives."""
 
 import functools
+import itertools
 import re
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
@@ -21,6 +22,12 @@ class CallPiece(NamedTuple):
     id: str | None = None  # these come with a call's first piece
     name: str | None = None
     after: int = 0  # characters of the answer's content
+
+
+def joined(pieces: Iterable[CallPiece]) -> list[CallPiece]:
+    """One for each call."""
+    runs = ([*run] for _, run in itertools.groupby(pieces, lambda piece: piece.number))
+    return [run[0]._replace(arguments="".join(one.arguments for one in run)) for run in runs]
 
 
 class ToolFormat:

@@ -15,6 +15,10 @@ class _Format(NamedTuple):
     middle: str | None
     suffix_first: bool = False
 
+    @property
+    def tags(self) -> set[str]:
+        return {self.prefix, self.suffix, self.middle or self.prefix}
+
 
 _FORMATS = (
     _Format("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),  # Qwen, CodeGemma, Granite 4
@@ -36,25 +40,24 @@ _ANCHOR = "☺"  # in SentencePiece's vocabularies, it merges with nothing that 
 
 class Infill:
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._id = tokenizer.token_to_id
+        spellings = [*_ENDS, *(tag for one in _FORMATS for tag in one.tags)]
+        self._ids = {x: id for x in spellings if (id := tokenizer.token_to_id(x)) is not None}
         self._adds_space = drops_space(tokenizer)
-        known = (one for one in _FORMATS if None not in map(self._id, filter(None, one[:3])))
-        self._format = next(known, None)
+        self._format = next((one for one in _FORMATS if one.tags <= self._ids.keys()), None)
 
     @property
     def ends(self) -> set[int]:
-        spellings = (*_ENDS, *filter(None, (self._format or ())[:3]))
-        return {token for token in map(self._id, spellings) if token is not None}
+        return set(self._ids.values())
 
     def prompt(self, prefix: str, suffix: str, encode: Callable[[str], list[int]]) -> list[int]:
         if not (format := self._format):
             raise invalid(
                 "`suffix` needs fill-in tokens, and this model's tokenizer has none", "suffix"
             )
-        before = [self._id(format.prefix), *encode(prefix)]
+        before = [self._ids[format.prefix], *encode(prefix)]
         rest = _as_continuation(suffix, encode) if self._adds_space else encode(suffix)
-        after = [self._id(format.suffix), *rest]
-        middle = [self._id(format.middle)] if format.middle else []
+        after = [self._ids[format.suffix], *rest]
+        middle = [self._ids[format.middle]] if format.middle else []
         return (after + before if format.suffix_first else before + after) + middle
 
 

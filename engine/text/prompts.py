@@ -14,6 +14,7 @@ from engine.text.errors import ContextTooLong, invalid
 from engine.text.infill import Infill
 from engine.text.request import MAX_DEPTH, Request, too_deep
 from engine.text.templates import ChatTemplate, Messages
+from engine.text.turns import fitted
 from graphs.bundle.source import Bundle
 
 # Of CPU time: for a request's JSON and its template, and for tokenizing one prompt.
@@ -45,6 +46,11 @@ class Prompts:
 
     def dialect_for(self, request: Request) -> Dialect:
         return self._dialects[-1 if request.functions else 0]
+
+    def fitted(self, request: Request) -> Request:
+        """With its turns rearranged, if the template would refuse or drop some of them."""
+        messages = fitted(request.messages or [], self.dialect_for(request).template)
+        return msgspec.structs.replace(request, messages=messages)
 
     def end_of_turn(self, dialect: Dialect) -> int | None:
         """The added token with which the template closes an answer. It need not be an EOS."""

@@ -53,6 +53,17 @@ class ChatTemplate:
         return _MARK in self.probe([system, _QUESTION], {"tools": []}, False)
 
     @functools.cached_property
+    def takes_later_system(self) -> bool:
+        system, answer = {"role": "system", "content": _MARK}, {"role": "assistant", "content": "A"}
+        messages = [system, system, _QUESTION, answer, _QUESTION, system]
+        return self.probe(messages, {"tools": []}, True).count(_MARK) == 3
+
+    @functools.cached_property
+    def takes_two_questions(self) -> bool:
+        question = {"role": "user", "content": _MARK}
+        return self.probe([question, question], {"tools": []}, True).count(_MARK) == 2
+
+    @functools.cached_property
     def closing(self) -> str:
         """What it writes after an answer."""
         answer = {"role": "assistant", "content": _MARK}

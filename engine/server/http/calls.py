@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import msgspec
 
 from engine.server.access import MAX_REQUEST_BYTES, Role
+from engine.server.http.errors import error_body, status_of
 from engine.text.errors import RequestError, invalid_field, not_json
 
 BODY_SECONDS = 60
@@ -40,15 +41,20 @@ class Reply(NamedTuple):
     status: int = 200
 
 
+def json_reply(value: Any, status: int = 200) -> Reply:
+    return Reply(msgspec.json.encode(value), JSON, status)
+
+
+def error_reply(error: RequestError) -> Reply:
+    return json_reply(error_body(error), status_of(error))
+
+
 class Endpoint(NamedTuple):
-    method: str
+    method: str  # or several, as in an `Allow` header
     handle: Callable[[Call, Role], Awaitable[Reply | None]]  # None if it wrote to the call
     public: bool = False  # served with no key
     polled: bool = False  # by a page of ours, so its calls are no client's requests
-
-
-def json_reply(value: Any, status: int = 200) -> Reply:
-    return Reply(msgspec.json.encode(value), JSON, status)
+    error_reply: Callable[[RequestError], Reply] = error_reply
 
 
 async def read_body(http: Call, most: int = MAX_REQUEST_BYTES) -> bytes:
@@ -67,15 +73,16 @@ async def read_body(http: Call, most: int = MAX_REQUEST_BYTES) -> bytes:
     return bytes(body)
 
 
-def read_object(body: bytes) -> dict[str, Any]:
-    """A null field is as good as none."""
+def read_object(body: bytes, keep: str = "") -> dict[str, Any]:
+    """A null field is as good as none. `keep` is one that is read though it is usually ignored."""
     try:
         if body.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             body = body.decode("utf-16").encode()
         fields = msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8), type=dict[str, Any])
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise not_json("the body", error) from error
-    return {k: v for k, v in fields.items() if v is not None and k not in _IGNORED}
+    ignored = set(_IGNORED) - {keep}
+    return {k: v for k, v in fields.items() if v is not None and k not in ignored}
 
 
 async def read_fields(http: Call) -> dict[str, Any]:

@@ -1,13 +1,15 @@
 """What the APIs' bodies have in common. A field that is left over is refused by `Request`."""
 
-from collections.abc import Mapping
+import contextlib
+import re
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 import msgspec
 
 from engine.server.http.calls import take
 from engine.text.chat import Part
-from engine.text.errors import invalid
+from engine.text.errors import RequestError, invalid
 
 Fields = dict[str, Any]
 Verbosity = Literal["low", "medium", "high"]
@@ -47,8 +49,8 @@ def allow_only(fields: Fields, values: Mapping[str, Any]) -> None:
 def translate_shared(fields: Fields) -> bool:
     """Rewrites what every API takes as `Request` has it, and says if token ids are wanted."""
     shared = take(fields, _Shared)
-    said = shared.prediction
-    said = said.content if isinstance(said, _Prediction) else said
+    given = shared.prediction
+    said = given.content if isinstance(given, _Prediction) else given
     # The parts are pieces of one text, so nothing comes between them.
     fields["prediction"] = "".join(x.text or "" for x in said) if isinstance(said, list) else said
     if fields.get("stop") in ("", [""]):
@@ -64,6 +66,18 @@ def tell_template(fields: Fields, **variables: Any) -> None:
     given = fields.get("chat_template_kwargs", {})
     if ours and isinstance(given, dict):
         fields["chat_template_kwargs"] = ours | given
+
+
+@contextlib.contextmanager
+def renaming(names: Mapping[str, str]) -> Iterator[None]:
+    """An error names a field as the client's API does. `names` has those by our own."""
+    try:
+        yield
+    except RequestError as error:
+        if (ours := error.field) and ours in names:
+            error.field = names[ours]
+            error.args = (re.sub(rf"`(\$\.)?{ours}\b", rf"`\1{error.field}", str(error)),)
+        raise
 
 
 def as_json(value: Any, field: str) -> bytes:

@@ -4,15 +4,16 @@ from collections.abc import Callable, Iterable
 
 from engine.server.access import API_KEY, Keys, Role
 from engine.server.generation import Generator
-from engine.server.http import openai, vllm
-from engine.server.http.calls import JSON, Call, Endpoint, Reply, json_reply
+from engine.server.http import anthropic, openai, vllm
+from engine.server.http.calls import JSON, Call, Endpoint, Reply, error_reply
 from engine.server.http.cors import Origins, is_local
-from engine.server.http.errors import error_body, status_of
+from engine.server.http.openai import responses
 from engine.text.errors import RequestError
 
 # An API gives its routes by path. A path that ends with a slash stands for all below it.
 Api = Callable[[Generator], dict[str, Endpoint]]
-APIS: tuple[Api, ...] = (openai.routes, vllm.routes)
+APIS: tuple[Api, ...] = (openai.routes, responses.routes, anthropic.routes, vllm.routes)
+_KEY_HEADERS = "`Authorization: Bearer KEY`, or `x-api-key: KEY`"
 
 
 class Router:
@@ -37,7 +38,7 @@ class Router:
         except RequestError as error:
             if not (route and route.polled):
                 self.generator.refused(error)
-            reply = json_reply(error_body(error), status_of(error))
+            reply = (route.error_reply if route else error_reply)(error)
             if error.code == "unauthorized":
                 return reply._replace(headers=JSON | {"WWW-Authenticate": "Bearer"})
             return reply
@@ -52,7 +53,7 @@ class Router:
         if route is None:
             paths = ", ".join(at for at in self._routes if at and not at.endswith("/"))
             raise RequestError("not_found", f"no such route; we have {paths}")
-        if http.method.replace("HEAD", "GET") != route.method:
+        if http.method.replace("HEAD", "GET") not in route.method.split(", "):
             raise RequestError("method_not_allowed", f"this route takes {route.method}")
         return await route.handle(http, role)
 
@@ -64,6 +65,7 @@ class Router:
             raise RequestError("forbidden", message)
         scheme, _, key = http.headers.get("Authorization", "").partition(" ")
         shown = self._keys.role_of(key.strip()) if scheme.lower() == "bearer" else Role.NONE
+        shown = max(shown, self._keys.role_of(http.headers.get("X-Api-Key", "").strip()))
         if not (role := max(shown, self._keys.anonymous_role(self._private and not guest))):
-            raise RequestError("unauthorized", "send the API key: `Authorization: Bearer KEY`")
+            raise RequestError("unauthorized", f"send the API key: {_KEY_HEADERS}")
         return role

@@ -17,6 +17,19 @@ def routes(generator: Generator) -> dict[str, Endpoint]:
     spec, name = generator.jobs.bundle.spec, generator.model_name
     card = {"id": name, "object": "model", "created": int(time.time())}
     card |= {"owned_by": "draftgraph", "max_model_len": spec.max_context}
+    # Anthropic's clients ask at the same path, and read these.
+    card |= {"type": "model", "display_name": name, "max_input_tokens": spec.max_context - 1}
+    card |= {
+        "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
+        "lifecycle": "active",
+    }
+    listing = {
+        "object": "list",
+        "data": [card],
+        "has_more": False,
+        "first_id": name,
+        "last_id": name,
+    }
 
     async def generate(chat: bool, http: Call, role: Role) -> None:
         raw, arrived = await read_body(http), time.monotonic()
@@ -28,7 +41,7 @@ def routes(generator: Generator) -> dict[str, Endpoint]:
         await Responder(generator, CompletionShape(options, builder)).run(http, jobs, arrived)
 
     async def models(http: Call, role: Role) -> Reply:
-        return json_reply({"object": "list", "data": [card]})
+        return json_reply(listing)
 
     async def model(http: Call, role: Role) -> Reply:
         if http.path.removeprefix("/v1/models/").strip("/") != name.strip("/"):
