@@ -46,12 +46,13 @@ def test_the_table_of_limits_has_the_values_in_the_code():
     from engine.server import access, connection
     from engine.server.http import calls, vllm
     from engine.server.http.openai import bodies
+    from engine.server.http.openai.responses import store
     from engine.text import chat, constraints, jobs, prompts, request
 
     rows = (ROOT / "docs/limits.md").read_text().partition("\n## ")[0].splitlines()
     stated = " ".join(row.split(" | ")[1] for row in rows if " | " in row)
     modules = (workers, compiler, journal, access, connection, calls, vllm, bodies, chat)
-    for module in (*modules, constraints, jobs, prompts, request):
+    for module in (*modules, constraints, jobs, prompts, request, store):
         for name, value in vars(module).items():
             if re.fullmatch(r"MAX_\w+_BYTES|MAX_BYTES", name):
                 size = f"{value >> 20} MiB" if value >> 20 else f"{value >> 10} KiB"

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPConnection
 from pathlib import Path
 
+import anthropic
 import openai
 import pytest
 import ray
@@ -191,6 +192,24 @@ def test_the_key_the_limits_and_the_errors_are_the_servers(client):
     parts = iter([b'{"prompt":"abc", "echo":true,', b'"logprobs":0, "max_tokens":2, "regex":"xy"}'])
     [scored] = fetch(URL, "/v1/completions", parts, KEY)[1]["choices"]
     assert (scored["text"], len(scored["logprobs"]["tokens"])) == ("abcxy", 5)
+
+
+def test_responses_are_stored_and_messages_are_streamed_by_the_ingress(client):
+    first = client.responses.create(input="Hi", max_output_tokens=4)
+    *_, last = client.responses.create(
+        input="Go on", previous_response_id=first.id, max_output_tokens=4, stream=True
+    )
+    assert last.response.usage.input_tokens > 2 * first.usage.input_tokens
+    client.responses.delete(first.id)
+    with pytest.raises(openai.NotFoundError):
+        client.responses.retrieve(first.id)
+    with (
+        anthropic.Anthropic(base_url=URL, api_key="sesame", max_retries=0, timeout=120) as other,
+        other.messages.stream(
+            model="any", messages=[{"role": "user", "content": "Hi"}], max_tokens=4
+        ) as stream,
+    ):
+        assert stream.get_final_text() == first.output_text
 
 
 def test_conversations_spread_and_each_turn_finds_its_prefix(client):
