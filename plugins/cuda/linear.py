@@ -46,6 +46,17 @@ def _prefetch_weights(
 
 
 @triton.jit
+def _prefetch_next(next_weight: tl.tensor, words: tl.tensor) -> None:
+    """The programs of the first rows ask for a piece each, so many words in all."""
+    program = tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)
+    each = words // (tl.num_programs(1) * tl.num_programs(2) * 2 * TILE) // 32 * 32
+    starts = next_weight + (program * 2 * TILE + tl.arange(0, 2 * TILE)) * each
+    prefetch(
+        starts, tl.where(tl.program_id(0) == 0, 4 * each, 0) + tl.zeros(starts.shape, tl.int32)
+    )
+
+
+@triton.jit
 def _outputs(
     lane: tl.tensor, OUTPUTS: tl.constexpr, END: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
@@ -82,11 +93,13 @@ def linear(
     squares: tl.tensor,  # read if there is an EPS, written if there is a `next_norm`
     next_norm: tl.tensor,
     next_x: tl.tensor,
+    next_weight: tl.tensor,  # of the product after this one, or None
     partials: tl.tensor,  # [rows, SPLITS, outputs in whole programs]
     arrivals: tl.tensor,
     count: tl.tensor,
     sparse: tl.tensor,  # whether whole tiles of padding are likely
     ahead: tl.tensor,
+    next_ahead: tl.tensor,  # words
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,  # the width of `out`
     END: tl.constexpr,
@@ -118,6 +131,8 @@ def linear(
     output, weight_row, exists = _outputs(lane, OUTPUTS, END)
     if OVERLAP and weight is not None and WIDTH == TILE:
         _prefetch_weights(weight, scales, weight_row, exists, ahead, INPUTS, SPAN, FORMAT)
+        if next_weight is not None:
+            _prefetch_next(next_weight, next_ahead)
     follow(OVERLAP)
 
     # What the epilogue needs is asked for now, if registers allow, and arrives during the product.

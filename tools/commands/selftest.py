@@ -19,7 +19,7 @@ from graphs.storage import write_record
 from tools.flags import option, output_option, threads_flag
 from tools.selftest.goals import goals
 from tools.selftest.report import FORMAT_VERSION, Outcome, Report, Status
-from tools.selftest.steps import Job, all_steps, is_brief, is_untimed
+from tools.selftest.steps import STORING, Job, all_steps, is_brief, is_untimed
 from tools.selftest.supervisor import run_side_by_side, run_steps
 
 _BRIEF_SECONDS, _LONG_SECONDS = 560, 1800
@@ -99,7 +99,11 @@ def _run(names: list[str], job: Job, seconds: float) -> Iterator[Outcome]:
     shared = list(filter(is_untimed, names)) if workers > 1 and not job.tiny else []
     if shared:
         command = replace(job, threads=_THREADS_TO_A_WORKER).command
-        yield from run_side_by_side(shared, command, seconds / 2, workers)
+        checks = [name for name in shared if not name.startswith(STORING)]
+        groups = [[name] for name in shared if name not in checks]
+        groups += [checks[worker::workers] for worker in range(workers)]
+        outcomes = run_side_by_side(groups, command, seconds / 2)
+        yield from sorted(outcomes, key=lambda one: names.index(one.name))
     rest = [name for name in names if name not in shared]
     yield from run_steps(rest, job.command, deadline - time.monotonic(), seconds / 2)
 

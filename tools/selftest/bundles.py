@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from graphs.backends import no_progress
 from graphs.build.prepared import Prepared, prepare
 from graphs.bundle.source import Bundle, seal, write_weights
 from graphs.checkpoints.text_settings import Defaults, TextSettings
@@ -30,22 +31,29 @@ def bundle_path(harness: Harness, subject: Subject) -> Path:
     return harness.folder / f"{subject.name}.bundle"
 
 
+def store(subject: Subject, harness: Harness) -> None:
+    """Writes a bundle's source, unless it is there."""
+    path, spec = bundle_path(harness, subject), subject.spec
+    if path.exists():
+        return
+    with staged_folder(path, replace=False) as stage:
+        written = write_weights(stage, spec, subject.weights(spec), no_progress, harness.threads)
+        words = {f"w{token}": token for token in range(spec.vocab)}
+        tokenizer = Tokenizer(models.WordLevel(words, unk_token="w0"))
+        tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+        tokenizer.save(str(stage / "source" / TOKENIZER))
+        seal(stage, harness.name, spec, TextSettings(None, {}, (), Defaults()), written)
+
+
 def prepared(harness: Harness, subject: Subject, stages: Stages | None = None) -> Prepared:
     """Built once for all the harnesses that share a folder."""
-    path, spec, stages = bundle_path(harness, subject), subject.spec, stages or Stages()
+    path, stages = bundle_path(harness, subject), stages or Stages()
     unfinished = path.with_suffix(".unfinished")
     assert not unfinished.exists(), "its build failed or ran out of time, and is not tried again"
     unfinished.parent.mkdir(parents=True, exist_ok=True)
     unfinished.touch()
-    if not path.exists():
-        with staged_folder(path, replace=False) as stage:
-            write_weights(stage, spec, subject.weights(spec), stages)
-            words = {f"w{token}": token for token in range(spec.vocab)}
-            tokenizer = Tokenizer(models.WordLevel(words, unk_token="w0"))
-            tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-            tokenizer.save(str(stage / "source" / TOKENIZER))
-            seal(stage, harness.name, spec, TextSettings(None, {}, (), Defaults()))
-            stages("Hashing", 1, 1)
+    store(subject, harness)
+    stages("Storing", 1, 1)
     ready = prepare(Bundle(path), harness.threads, stages)
     unfinished.unlink()
     return ready

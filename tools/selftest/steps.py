@@ -25,7 +25,7 @@ from graphs.runner import Piece
 from graphs.spec import Spec
 from plugins.records import Task
 from tools.selftest import families, heads, subjects, suite
-from tools.selftest.bundles import Stages, prepared
+from tools.selftest.bundles import Stages, prepared, store
 from tools.selftest.extremes import compare_at_extremes
 from tools.selftest.harness import Harness, Subject
 from tools.selftest.load import time_load
@@ -39,7 +39,8 @@ Step = Callable[[Harness], Figures | None]
 _SLACK_BYTES = 1 << 30  # for modules, graphs, scratch and the allocator's rounding
 _NOISE_BYTES = 8 << 20  # free memory is the whole GPU's, and the driver uses some too
 _SANITIZER_SECONDS = 90
-_UNTIMED = ("checkpoint/", "suite/", "packing/", "extremes/")
+STORING = "store/"  # begins the names of steps that only do a later step's work on the disk
+_UNTIMED = ("checkpoint/", "suite/", "packing/", "extremes/", STORING)
 _SANITIZED = [
     suite.a_long_context_and_wide_matrices_agree_with_the_reference,
     suite.filters_keep_what_a_sort_would_keep,
@@ -92,11 +93,14 @@ def all_steps(tiny: bool, tensorrt: bool = False, checkpoint: str | None = None)
     steps |= {f"packing/{one.name}": partial(packs, subject=one) for one in packed}
     for one in subjects.extreme(tiny):
         steps[f"extremes/{one.name}"] = partial(compare_at_extremes, one)
+    quantised = [] if tiny else subjects.quantised()
+    steps |= {f"{STORING}{one.name}": partial(store, one) for one in served}
+    steps |= {f"{STORING}{one.name}": partial(_derive, one) for one in quantised}
     for one in served:
         steps |= built(one) | {f"serving/{one.name}": partial(time_serving, one, 1 if tiny else 3)}
     steps[f"load/{served[-1].name}"] = partial(time_load, served[-1])
     steps[f"memory/{served[0].name}"] = partial(_watch_memory, served[0])
-    for one in [] if tiny else subjects.quantised():
+    for one in quantised:
         steps[f"timing/{one.name}"] = partial(_time, one, stored=False)
     for one in (
         *(heads.tiny_heads()[1:2] if tiny else heads.published_heads()),
@@ -155,6 +159,10 @@ def _overlap(harness: Harness) -> None:
         raise Skipped("dependent launch needs the cuda back end, and sm_90 or later")
     for check in suite.CHECKS:
         check(Harness("cuda", harness.folder, harness.threads, {"overlap": "on"}))
+
+
+def _derive(subject: Subject, harness: Harness) -> None:
+    harness.recipe(subject)
 
 
 def _build(subject: Subject, harness: Harness) -> Figures:

@@ -40,16 +40,15 @@ def run_steps(
 
 
 def run_side_by_side(
-    names: list[str], command: Callable[[list[str]], list[str]], seconds: float, workers: int
+    groups: list[list[str]], command: Callable[[list[str]], list[str]], seconds: float
 ) -> list[Outcome]:
-    """For steps that time nothing. They spend most of their time compiling, on the host."""
+    """A worker for each group of steps that time nothing. Most of their work is the host's."""
 
-    def run(worker: int) -> list[Outcome]:
-        return list(run_steps(names[worker::workers], command, seconds, seconds))
+    def run(names: list[str]) -> list[Outcome]:
+        return list(run_steps(names, command, seconds, seconds))
 
-    with ThreadPoolExecutor(workers) as pool:
-        outcomes = itertools.chain(*pool.map(run, range(workers)))
-    return sorted(outcomes, key=lambda one: names.index(one.name))
+    with ThreadPoolExecutor(len(groups)) as pool:
+        return [*itertools.chain(*pool.map(run, groups))]
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ from graphs.models.weights import Weight
 
 _SHARED_KB = {"sm_80": 163, "sm_90": 227, "sm_100": 227}  # to a program
 _LEAST_SHARED_KB = 99  # of GeForce cards
+_MOST_SPLIT_SUMS = 64  # to a thread
 
 
 class Pipeline(NamedTuple):
@@ -21,38 +22,47 @@ class Pipeline(NamedTuple):
     warps: int = 4
     alone: bool = False  # whether it sums all the splits, for which it needs a second accumulator
     resident: int = 1  # programs that must fit in an SM's registers together
+    waits: bool = False  # launched early, programs crowd onto the SMs that are free first
 
     @property
     def name(self) -> str:
         name = f"{self.rows}x{self.width}-step{self.step}-stages{self.stages}-warps{self.warps}"
-        return name + "-alone" * self.alone + f"-resident{self.resident}" * (self.resident > 1)
+        name += f"-resident{self.resident}" * (self.resident > 1)
+        return name + "-alone" * self.alone + "-waits" * self.waits
 
 
 # By the most rows that they are for, the likeliest winner first.
+_TALLEST = [
+    Pipeline(128, 256, 64, 4, 8),
+    Pipeline(128, 128, 64, 5, 8, alone=True),
+    Pipeline(128, 128, 64, 3, 8, alone=True),
+]
 _BF16 = {
-    16: [Pipeline(16, 64, 128, 4), Pipeline(16, 64, 128, 3)],
-    32: [Pipeline(32, 64, 128, 3)],
-    64: [Pipeline(64, 64, 64, 4)],
-    128: [Pipeline(64, 64, 64, 4), Pipeline(128, 128, 64, 3)],
-    256: [Pipeline(128, 128, 64, 3), Pipeline(128, 256, 64, 4, 8)],
-    512: [Pipeline(128, 128, 64, 3), Pipeline(128, 128, 64, 5, 8, True)],
-    1536: [
-        Pipeline(128, 128, 64, 5, 8, True),
-        Pipeline(128, 256, 64, 4, 8),
-        Pipeline(128, 128, 64, 3),
+    8: [Pipeline(8, 64, 128, 6)],
+    16: [],
+    32: [Pipeline(32, 64, 128, 4)],
+    64: [Pipeline(64, 64, 128, 3), Pipeline(64, 64, 64, 4)],
+    128: [
+        Pipeline(64, 64, 64, 4),
+        Pipeline(64, 64, 128, 4, alone=True),
+        Pipeline(128, 128, 64, 4, 8),
     ],
-    4096: [
-        Pipeline(128, 128, 64, 5, 8, True),
+    256: [
         Pipeline(128, 256, 64, 4, 8),
-        Pipeline(128, 128, 64, 3),
+        Pipeline(64, 128, 64, 4, alone=True),
+        Pipeline(128, 64, 128, 4, 8, alone=True),
     ],
+    512: [*_TALLEST[:2], Pipeline(64, 128, 64, 4, alone=True)],
+    1536: _TALLEST,
+    4096: _TALLEST,
 }
 _WIDER_FLOATS = {32: [], 4096: [Pipeline(64, 64, 64, 3)]}
+_FEW_LEVELS = [Pipeline(8, 64, 256, 4, resident=4), Pipeline(8, 64, 256, 4, 2)]
 _LEVELS = {
-    8: [Pipeline(8, 64, 256, 4, resident=4)],
+    8: [*_FEW_LEVELS, *(one._replace(waits=True) for one in _FEW_LEVELS)],
     16: [Pipeline(16, 64, 256, 4)],
-    32: [Pipeline(32, 64, 128, 4)],
-    4096: [Pipeline(64, 128, 128, 3, 8)],
+    32: [Pipeline(32, 128, 128, 4)],
+    4096: [Pipeline(64, 64, 128, 3)],
 }
 
 
@@ -78,6 +88,10 @@ def offered(weight: Weight, count: int, arch: str) -> tuple[int, list[Pipeline]]
 
 
 def _fits(one: Pipeline, weight: Weight, arch: str) -> bool:
+    """In registers, and in shared memory. Adding splits takes as many registers as summing one."""
+    sums = one.rows * one.width // (32 * one.warps)
+    if sums > _MOST_SPLIT_SUMS and tiling.product(weight).splits > 1:
+        return False
     weights = one.width * weight.nbytes / (weight.shape[0] * weight.shape[1])
     inputs = one.rows * (4 if weight.format in ("fp16", "fp32") else 2)
     return (

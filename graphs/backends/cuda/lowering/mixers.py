@@ -38,7 +38,7 @@ class Mixers(Launching):
     def _attention(self, op: ops.Attention) -> None:
         layers, entries, _, kv_heads, dim = self._buffers[op.branch].shape
         heads, padded = self._buffers[op.query].shape[1], max(16, power_of_two(dim))
-        self._narrowed[op.out] = self._input_type(op.reader)
+        self._narrowed[op.out], self._attended = self._input_type(op.reader), op.out
         groups = self._arch == "sm_90"  # two accumulators in sm_100's tensor memory would spill
         walk = tiling.attending(padded, groups)
         splits, group = ceil_div(self._spec.max_context, SPLIT), heads // kv_heads
