@@ -63,7 +63,7 @@ class Engine:
 
     def __init__(
         self,
-        bundle: str | os.PathLike[str],
+        bundle: str | os.PathLike[str] | Bundle,
         *,
         policy: str = "adaptive",
         proposer: str = "auto",
@@ -71,7 +71,8 @@ class Engine:
         threads: int | None = None,
         **limits: Any,
     ) -> None:
-        opened, threads = Bundle(Path(bundle)), threads or host.default_threads()
+        opened = bundle if isinstance(bundle, Bundle) else Bundle(Path(bundle))
+        threads = threads or host.default_threads()
         read_policy(policy, opened.spec, proposer)
         scheduling = msgspec.structs.replace(Limits(prefix_cache=True), **limits)
         start = Start(str(opened.path.resolve()), policy, threads, kv_tokens, proposer, scheduling)

@@ -11,8 +11,11 @@ import click
 
 from engine.control.names import PROPOSERS
 from engine.core.messages import DraftPrefill, Limits
+from engine.text.templates import ChatTemplate
 from graphs import host
 from graphs.bundle.source import Bundle
+from graphs.checkpoints.text_settings import read_chat_template
+from graphs.errors import UserError
 from graphs.models.quantize import Format
 from graphs.spec import ActivationBits, KvFormat, Numerics
 from graphs.storage import require_writable, write_record
@@ -102,6 +105,12 @@ def grouped(name: str, kind: Callable[..., object], *flags: Flag) -> Flag:
     return stacked(*flags, gather)
 
 
+def _check_template(context: click.Context, flag: click.Parameter, path: Path | None) -> str | None:
+    if path and (fault := ChatTemplate(read_chat_template(path), {}).syntax_error()):
+        raise UserError(f"{path} is not Jinja: {fault}")
+    return str(path) if path else None
+
+
 bundle_argument = click.argument("bundle", type=PATH, callback=lambda _, __, path: Bundle(path))
 threads_flag = option(
     "--threads",
@@ -147,6 +156,13 @@ build_flags = stacked(
         str,
         metavar="MODEL",
         help="A smaller model, a head, auto, self, mtp or none.  [default: mtp, if it has that]",
+    ),
+    option("--revision", str, metavar="REV", help="A branch, tag or commit.  [default: main]"),
+    option(
+        "--chat-template",
+        FILE,
+        help="Jinja, to take the place of the model's own.",
+        callback=_check_template,
     ),
     option("--lora", str, metavar="ADAPTER", help="A PEFT adapter to merge into the model."),
     option(

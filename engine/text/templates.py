@@ -40,6 +40,13 @@ class ChatTemplate:
             raise invalid("the chat template leaves out the message to be continued", "messages")
         return text if after.startswith(" ") else text.rstrip()  # it trims messages
 
+    def syntax_error(self) -> str | None:
+        try:
+            _ = self._compiled
+        except jinja2.TemplateSyntaxError as error:
+            return f"line {error.lineno}: {error.message}"
+        return None
+
     def probe(self, messages: Messages, variables: Mapping[str, Any], prompting: bool) -> str:
         """As `render`, but a refusal is an answer too: no text."""
         try:

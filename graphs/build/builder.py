@@ -21,7 +21,7 @@ from graphs.checkpoints.checkpoint import Checkpoint, describe
 from graphs.checkpoints.hub import find_adapter, find_checkpoint
 from graphs.checkpoints.lora import Adapter
 from graphs.checkpoints.pairing import Pairing, Vocabulary, pair
-from graphs.checkpoints.text_settings import read_text_settings
+from graphs.checkpoints.text_settings import read_text_settings, with_template
 from graphs.checkpoints.tokenizer import TOKENIZER, named_tokens, read_tokenizer, tokenizer_settings
 from graphs.drafters.bridge import Bridge
 from graphs.drafters.draft_model import DraftModel
@@ -47,9 +47,11 @@ class Build:
         self.options, self.backend_name = options, options.backend_name()
         self.backend = get_backend(self.backend_name)
         self.target = self.backend.target(options.arch)
+        template = options.own_template()
         self.adapter = Adapter(find_adapter(options.lora)) if options.lora else None
         self.locations = {
-            role: find_checkpoint(name) for role, name in options.names(model).items()
+            role: find_checkpoint(name, options.revision if role == "target" else None)
+            for role, name in options.names(model).items()
         }
         self.described: dict[Role, Model] = {
             "target": describe(self.locations["target"], adapter=self.adapter)
@@ -59,6 +61,8 @@ class Build:
         ours = self._vocabulary("target")
         self.tokenizer = ours.tokenizer
         self.text = read_text_settings(self.locations["target"].folder, self.tokenizer, ours.size)
+        if template:
+            self.text = with_template(self.text, template)
         self.pairing: Pairing | None = None
         if isinstance(self.described.get("draft"), DraftModel):  # a head has no tokenizer
             self.pairing = pair(ours, self._vocabulary("draft"))
@@ -178,6 +182,8 @@ class Build:
                 model.formats,
                 self.adapter_revision(role),
                 self.checkpoints[role].conversions.lines(),
+                self.options.revision if role == "target" else None,
+                role == "target" and bool(self.options.chat_template),
             )
             for role, model in self._models().items()
         }

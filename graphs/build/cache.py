@@ -21,6 +21,8 @@ from graphs.models.model import Model
 from graphs.models.quantize import GROUPS
 from graphs.storage import digest
 
+_SHORT_COMMIT = 7  # digits, as git shows one
+
 
 def ensure_cached(
     model: str, options: BuildOptions, write: Callable[[Build, Path], object]
@@ -39,7 +41,7 @@ def _find_or_write(
     try:
         build = Build(model, options)
     except HubError:
-        if usable := [one for one in kept if _has_local_files_as_they_are(one, model, options)]:
+        if usable := [one for one in kept if _may_stand_in(one, model, options)]:
             return usable[0].path
         raise
     tokenizer = hashlib.sha256(build.tokenizer.to_str().encode()).hexdigest()
@@ -57,9 +59,7 @@ def _find_or_write(
     try:
         write(build, path)
     except HubError as error:
-        if not (
-            usable := [one for one in kept if _has_local_files_as_they_are(one, model, options)]
-        ):
+        if not (usable := [one for one in kept if _may_stand_in(one, model, options)]):
             raise
         warn(f"{error}; serving an earlier build of it, {usable[0].path}")
         return usable[0].path
@@ -96,6 +96,19 @@ def _as_published(bundle: Bundle) -> Iterator[Model]:
     for role, model in bundle.spec.checkpointed.items():
         own = inputs.get(role) or Input("", "bf16" if model.format in GROUPS else model.format)
         yield replace(model, format=own.format, formats=own.formats)
+
+
+def _may_stand_in(bundle: Bundle, model: str, options: BuildOptions) -> bool:
+    """For one that the hub cannot be asked about."""
+    built, asked = read_inputs(bundle).get("target"), options.revision
+    ref, commit = (built.ref, built.revision) if built else (None, "")
+    pinned = asked and len(asked) >= _SHORT_COMMIT and commit.startswith(asked)
+    template = bundle.text.chat_template if built and built.own_template else None
+    return (
+        bool(pinned or (asked or "main") == (ref or "main"))
+        and template == options.own_template()
+        and _has_local_files_as_they_are(bundle, model, options)
+    )
 
 
 def _has_local_files_as_they_are(bundle: Bundle, model: str, options: BuildOptions) -> bool:

@@ -9,6 +9,7 @@ import msgspec
 from graphs.backends import Sized, get_backend, has_nvidia_gpu
 from graphs.build.fit import Sizes, fit
 from graphs.build.public_drafters import resolve_drafter
+from graphs.checkpoints.text_settings import read_chat_template
 from graphs.drafters.drafter import Drafter
 from graphs.errors import UserError
 from graphs.models.model import Model
@@ -47,12 +48,18 @@ class BuildOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     kv: KvFormat = "fp16"
     numerics: Numerics = "exact"
     tree: tuple[Annotated[int, msgspec.Meta(ge=2, le=2 * MAX_K, multiple_of=2)], ...] = ()
+    revision: Annotated[str, msgspec.Meta(min_length=1)] | None = None  # the target's
+    chat_template: str | None = None  # a file
 
     def names(self, model: str) -> dict[Role, str]:
         """Of the checkpoints that a build of `model` reads."""
         if not self.draft or self.draft in _KEYWORDS:
             return {"target": model}
         return {"target": model, "draft": resolve_drafter(model, self.draft)}
+
+    def own_template(self) -> str | None:
+        """The text of the one that takes the place of the checkpoint's."""
+        return read_chat_template(Path(self.chat_template)) if self.chat_template else None
 
     def drafter_within(self, target: Model) -> type[Drafter] | None:
         """The kind of drafter, if that needs no checkpoint but the target's."""
@@ -75,7 +82,8 @@ def parse_options(flags: dict[str, Any], preset: Path | None) -> BuildOptions:
         try:
             written = tomllib.loads(read_text(preset))
             settings = {name.replace("-", "_"): value for name, value in written.items()}
-            msgspec.convert(settings, BuildOptions)
+            if template := msgspec.convert(settings, BuildOptions).chat_template:
+                settings["chat_template"] = str(preset.parent / template)
         except (tomllib.TOMLDecodeError, msgspec.ValidationError) as error:
             raise UserError(f"{preset}: {error}") from error
     settings |= {name: value for name, value in flags.items() if value is not None}

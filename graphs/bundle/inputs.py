@@ -19,6 +19,8 @@ class Input(msgspec.Struct, frozen=True, omit_defaults=True):
     formats: dict[str, Format] = {}
     adapter: str | None = None  # the revision of the one that was merged
     conversions: list[str] = []  # as the build told them
+    ref: str | None = None  # what --revision said
+    own_template: bool = False  # whether --chat-template took the place of the checkpoint's
 
 
 class _Inputs(msgspec.Struct, frozen=True):

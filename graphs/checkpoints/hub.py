@@ -59,21 +59,28 @@ class Location(NamedTuple):
         return sum(file.stat().st_size for file in files if file.exists())
 
 
-def find_checkpoint(model: str) -> Location:
-    """Fetches no weights, so that a refusal costs no download, unless they hold the config."""
+def find_checkpoint(model: str, ref: str | None = None) -> Location:
+    """Fetches no weights, so that a refusal costs no download, unless they hold the config.
+
+    `ref` is a branch, a tag or a commit on the hub.
+    """
     folder = Path(model).expanduser()
+    if ref and local_revision(model):
+        raise UserError(
+            f"--revision is for a model on Hugging Face, and {model} is on this machine"
+        )
     if model.endswith(SUFFIX) and not folder.is_dir():
-        return _find_gguf(model)
+        return _find_gguf(model, ref)
     if revision := local_revision(model):
         return Location(model, folder, revision, _weight_files(folder))
     if folder.exists():
         raise UserError(f"{model} is a file; give a .gguf file, or the folder of config.json")
     _require_hub_name(model)
     try:
-        return _from_hub(model)
+        return _from_hub(model, ref)
     except HubError as error:
         try:
-            folder = _download(model, _USUAL_FILES, local_files_only=True)
+            folder = _download(model, _USUAL_FILES, revision=ref, local_files_only=True)
         except HubError:
             raise error from error.__cause__
         if not (folder / "config.json").exists():
@@ -113,7 +120,7 @@ def _require_hub_name(name: str) -> None:
         raise UserError(f"{name} is neither a folder nor a Hugging Face name (owner/model)")
 
 
-def _find_gguf(model: str) -> Location:
+def _find_gguf(model: str, ref: str | None) -> Location:
     """A file here, or owner/model/file.gguf."""
     if revision := local_revision(model):
         path = Path(model).expanduser().absolute()
@@ -123,7 +130,7 @@ def _find_gguf(model: str) -> Location:
     else:
         owner, repository, name = model.split("/", 2)
         names = parts_of(name)
-        folder = _fetch_or_recall(f"{owner}/{repository}", names, partial(_check_gguf, names))
+        folder = _fetch_or_recall(f"{owner}/{repository}", names, partial(_check_gguf, names), ref)
     files = [folder / name for name in names]
     return Location(model, small_files(files), revision or folder.name, [*map(str, files)])
 
@@ -145,15 +152,17 @@ def _gguf_hint(info: Any) -> str:
     return f"; name one of its files as {info.id}/FILE: {', '.join(names)}" if names else ""
 
 
-def _fetch_or_recall(model: str, files: list[str], check: Callable[[Any], None]) -> Path:
+def _fetch_or_recall(
+    model: str, files: list[str], check: Callable[[Any], None], ref: str | None = None
+) -> Path:
     """From the cache, if the hub cannot be reached. `check` sees what the hub knows of it."""
     patterns = [*map(glob.escape, files)]
     try:
-        check(_info(model))
-        return _download(model, patterns)
+        check(_info(model, ref))
+        return _download(model, patterns, revision=ref)
     except HubError:
         with contextlib.suppress(HubError):
-            folder = _download(model, patterns, local_files_only=True)
+            folder = _download(model, patterns, revision=ref, local_files_only=True)
             if all((folder / name).exists() for name in files):
                 return folder
         raise
@@ -175,18 +184,21 @@ def _weight_files(folder: Path) -> list[str]:
     return sorted(set(shards.values()))
 
 
-def _info(model: str) -> Any:
+def _info(model: str, ref: str | None) -> Any:
     hub = _client()
     try:
         # The download asks the same, but would wait for ever on a network that drops packets.
-        return hub.model_info(model, revision="main", timeout=hub.constants.HF_HUB_ETAG_TIMEOUT)
+        timeout = hub.constants.HF_HUB_ETAG_TIMEOUT
+        return hub.model_info(model, revision=ref or "main", timeout=timeout)
+    except hub.errors.RevisionNotFoundError as error:
+        raise HubError(f"{model} has no branch, tag or commit {ref or 'main'}") from error
     except Exception as error:
         raise HubError(f"{model} {_explain(error)}") from error
 
 
-def _from_hub(model: str) -> Location:
-    info = _info(model)
-    folder, offered = _download(model, _SMALL_FILES), _offered(info)
+def _from_hub(model: str, ref: str | None) -> Location:
+    info = _info(model, ref)
+    folder, offered = _download(model, _SMALL_FILES, revision=ref), _offered(info)
     changed = info.last_modified and info.last_modified.timestamp()
     found = Location(model, folder, folder.name, _weight_files(folder), changed)
     if not found.is_whole and (whole := [name for name in _WHOLE if name in offered]):

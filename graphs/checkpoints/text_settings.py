@@ -4,11 +4,12 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 from tokenizers import Tokenizer
 
 from graphs.checkpoints.tokenizer import named_tokens, read_optional, tokenizer_settings
 from graphs.errors import UserError
-from graphs.textfiles import read_text
+from graphs.textfiles import read_json_object, read_text
 
 
 class Defaults(msgspec.Struct, frozen=True):
@@ -54,6 +55,22 @@ def read_text_settings(folder: Path, tokenizer: Tokenizer, vocab: int) -> TextSe
         raise UserError(f"{folder}: a generation or tokenizer setting is wrong: {error}") from error
 
 
+def read_chat_template(path: Path) -> str:
+    """A file of Jinja, or of JSON with the key `chat_template`, as a tokenizer's config is."""
+    if path.suffix.lower() == ".json":
+        source = _by_name(read_json_object(path).get("chat_template")).get("default")
+    else:
+        source = read_text(path)
+    if not (isinstance(source, str) and "messages" in source and "{" in source):
+        raise UserError(f"{path} holds no chat template, which is Jinja that reads `messages`")
+    return source
+
+
+def with_template(text: TextSettings, source: str) -> TextSettings:
+    """It serves chats with tools too, as one that is given to transformers does."""
+    return replace(text, chat_template=source, tool_template=None)
+
+
 def _chat_templates(folder: Path, inline: Any) -> dict[str, Any]:
     """By name. As in transformers, files of their own take the place of those in the config."""
     paths = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
@@ -61,7 +78,10 @@ def _chat_templates(folder: Path, inline: Any) -> dict[str, Any]:
         paths["default"] = usual
     if paths:
         return {name: read_text(path) for name, path in paths.items()}
-    inline = inline or read_optional(folder / "chat_template.json").get("chat_template")
+    return _by_name(inline or read_optional(folder / "chat_template.json").get("chat_template"))
+
+
+def _by_name(inline: Any) -> dict[str, Any]:
     if isinstance(inline, list):
         return {
             str(one.get("name")): one.get("template") for one in inline if isinstance(one, dict)
