@@ -13,7 +13,7 @@ from engine.core.messages import AskDecisions, AskStats, Level, Ready, Start, St
 from engine.cores.routing import Outcome, Route
 from engine.cores.supervisor import HANG_SECONDS, START_SECONDS
 from engine.release import history, versions
-from engine.release.guards import Guards
+from engine.release.guards import SLOW_DRAFTS, Guards
 from engine.release.instance import Instance
 from engine.release.journal import Journal
 from engine.release.rollout import Rollout
@@ -30,11 +30,14 @@ from engine.release.state import (
     VersionState,
 )
 from engine.text.errors import RequestError
+from engine.text.jobs import Job
+from engine.text.request import check_prompt
 from graphs.bundle.source import Bundle
 from graphs.errors import UserError
 
 Purpose = Literal["deploy", "rollback", "speculation"]
 OPERATOR = Cause("operator")
+_UNGATED = Cause("speed_gate_skipped", "the operator ordered that its speed not be judged")
 _KEPT_PRIORS = 16
 _NEXT: dict[Stage, Stage] = {"shadow": "canary", "canary": "full"}
 
@@ -88,6 +91,7 @@ class Deployment:
         self.history = deque[history.Point](maxlen=history.KEPT_POINTS)
         self.reasons = Counter[str]()  # of the events since the start
         self.loading: Loading | None = None
+        self.on_event: Callable[[Event], None] = lambda event: None
         self._past_restarts = 0
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -143,9 +147,12 @@ class Deployment:
     def stats(self) -> Stats | None:
         return self.serving.core.stats
 
-    def route(self, job: object) -> Instance:
-        to_candidate = self.candidate and self.candidate.rollout.takes()
-        instance = self.instances[-1] if to_candidate else self.active
+    def route(self, job: Job) -> Instance:
+        new = self.candidate
+        takes = new and len(job.prompt) < new.instance.spec.max_context and new.rollout.takes()
+        instance = new.instance if new and takes else self.active
+        # It was read a moment ago, and a release with a shorter context may have come since.
+        check_prompt(job.prompt, instance.spec)
         instance.requests += 1
         return instance
 
@@ -192,9 +199,12 @@ class Deployment:
         """`find` is given what is serving, and may take its time to name what comes next."""
         with self._exclusive_load("deploy") as loading:
             version = await asyncio.to_thread(find, self.active.version)
+            news = await asyncio.to_thread(versions.differences, version, self.active.version)
             instance = await self._load(VersionState(version))
         self._enter(instance, Trial(instance.state, plan, "shadow"))
-        self.record(instance.version, OPERATOR, "none", "shadow")
+        self.record(instance.version, Cause("operator", "; ".join(news)), "none", "shadow")
+        if plan.skip_speed_gate:
+            self.record(instance.version, _UNGATED, "shadow", "shadow")
         loading.catch_up(instance)
         self._apply_gate()
 
@@ -241,10 +251,13 @@ class Deployment:
         self.reasons[cause.reason] += 1
         event = Event(time.time(), self.epoch, version.id, version.profile, before, after, cause)
         self.journal.append(event, self._state())
+        self.on_event(event)
 
     def on_trouble(self, instance: Instance, cause: Cause) -> None:
         if self.candidate and instance is self.candidate.instance:
-            self.abort(cause)
+            excused = self.candidate.rollout.plan.skip_speed_gate and cause.reason in SLOW_DRAFTS
+            if not excused:
+                self.abort(cause)
 
     def on_window(self, instance: Instance, window: history.Window) -> None:
         if instance is self.serving:
@@ -278,7 +291,8 @@ class Deployment:
 
         exact = instance.promise == self.active.promise == "token-equal"
         same = exact and versions.give_same_tokens(instance.version, self.active.version)
-        self.active.shadow = Shadow(self.active.core, instance.core, same, judge)
+        context = instance.spec.max_context
+        self.active.shadow = Shadow(self.active.core, instance.core, same, judge, context)
 
     def _apply_gate(self) -> None:
         assert self.candidate

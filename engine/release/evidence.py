@@ -35,6 +35,7 @@ class Evidence(msgspec.Struct, frozen=True, kw_only=True):
     policy: str  # the one that was put to the test, as `--policy` takes it
     passed: bool
     summary: str  # one line
+    only_slow: bool = False  # whether it failed on speed, and on nothing else
 
 
 @functools.cache

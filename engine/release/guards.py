@@ -16,6 +16,9 @@ CONFIDENCE = 1.645  # standard errors, for a one-sided 95% bound
 _MOST_DOUBLINGS = 5
 _REFUSALS = {UNSUPPORTED: "profile_unsupported", NO_PAGES: "reserve_breach"}
 
+# Speculation rests for these, and no promise to a client has been broken.
+SLOW_DRAFTS = ("profile_residual", "goodput_below_plain", "stability_margin")
+
 
 class Guards(NamedTuple):
     """The settings of the performance triggers."""

@@ -48,6 +48,7 @@ class Instance:
         self.shadow: Shadow | None = None  # which repeats this one's requests
         self.requests = 0  # that were routed here and have not ended
         self.promise = ""
+        self.spec = manifest_of(self.version.id, self.version.path).source.spec
         self.decision: Decision | None = None  # as last read
         self._owner, self._guards = owner, guards
         usual = state.version.released or state.version.policy.startswith("adaptive")

@@ -67,6 +67,9 @@ class Rollout:
 
     def _judge_canary(self) -> None:
         ended, allowed = self.done >= self.bound, 1 + self.plan.margin
+        if self.plan.skip_speed_gate:
+            self.verdict = "passed" if ended else None
+            return
         if (found := self.slowdown()) is None:
             self.verdict = "inconclusive" if ended else None
             return

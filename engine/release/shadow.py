@@ -16,14 +16,20 @@ class Shadow:
     """A route that runs a request where it belongs, and perhaps a copy of it elsewhere."""
 
     def __init__(
-        self, real: Route, copies: Route, same_tokens: bool, judge: Callable[[Cause | None], None]
+        self,
+        real: Route,
+        copies: Route,
+        same_tokens: bool,
+        judge: Callable[[Cause | None], None],
+        context: int,
     ) -> None:
-        """`judge` hears of each pair that ends: what was wrong, or None."""
+        """`judge` hears what was wrong with each pair, or None. `context` is the copies'."""
         self.real, self.copies, self.same_tokens, self.judge = real, copies, same_tokens, judge
+        self.context = context
         self.pairs: set[_Pair] = set()
 
     def submit(self, submit: Submit, listener: Listener) -> Cancel:
-        if submit.script or len(self.pairs) >= MOST_AT_ONCE:
+        if submit.script or len(submit.prompt) >= self.context or len(self.pairs) >= MOST_AT_ONCE:
             return self.real.submit(submit, listener)
         self.pairs.add(pair := _Pair(self, submit, listener))
         return pair.end
@@ -35,6 +41,7 @@ class _Pair:
         # Under the rejection verifier the tokens depend on the drafts, and so on the release.
         repeatable = not sampling.rejection or sampling.temperature < LEAST_TEMPERATURE
         self._compared = shadow.same_tokens and repeatable
+        self._room = shadow.context - len(submit.prompt)  # a shorter context ends the copy early
         self._real: list[int] = []
         self._copy: list[int] = []
         self._real_ended = self._copy_ended = self._void = self._broken = False
@@ -74,6 +81,6 @@ class _Pair:
     def _fault(self) -> Cause | None:
         if self._broken and len(self._copy) < len(self._real):
             return Cause("shadow_error", "a copy of a good request met non-finite logits", 1, 0)
-        if self._compared and self._copy[: len(self._real)] != self._real:
+        if self._compared and self._copy[: len(self._real)] != self._real[: self._room]:
             return Cause("shadow_mismatch", "a copy of a request got other tokens", 1, 0)
         return None

@@ -44,6 +44,7 @@ class Plan(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     margin: Annotated[float, Meta(ge=0, le=100)] = 0.1  # by which the canary may be slower
     full: _Count = 200
     auto: bool = False  # whether a canary that passes goes on with no `promote`
+    skip_speed_gate: bool = False  # whether only its faults count against it
 
 
 class Trial(msgspec.Struct, frozen=True):

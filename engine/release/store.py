@@ -61,6 +61,7 @@ class ReleaseManifest(msgspec.Struct, frozen=True):
     promise: str
     evidence: list[EvidenceEntry]
     files: dict[str, FileEntry]  # all but this manifest and its hash
+    speed_gate_skipped: bool = False  # whether an evaluation that failed on speed backs it
 
 
 class Release(NamedTuple):
@@ -136,12 +137,15 @@ def find(name: str, store: Path) -> Release:
     return release
 
 
-def read_evidence(bundle: Bundle, path: Path) -> Evidence:
+def read_evidence(bundle: Bundle, path: Path, skip_speed_gate: bool = False) -> Evidence:
     """Refuses what failed, and what was found about anything but this bundle as it now stands."""
     remedy = "give the JSON report of `engine eval` or `engine faults`"
     evidence = read_record(path, Evidence, EVIDENCE_VERSION, remedy)
-    if not evidence.passed:
-        raise UserError(f"{path} did not pass ({evidence.summary}), so it cannot back a release")
+    if not (evidence.passed or (evidence.only_slow and skip_speed_gate)):
+        way = "; if it is not meant to be faster, add --skip-speed-gate" * evidence.only_slow
+        raise UserError(
+            f"{path} did not pass ({evidence.summary}), so it cannot back a release{way}"
+        )
     theirs = evidence.subject
     if theirs.bundle != bundle.manifest.id:
         raise _mismatch(path, "bundle")
@@ -151,8 +155,14 @@ def read_evidence(bundle: Bundle, path: Path) -> Evidence:
     return evidence
 
 
-def create(bundle: Bundle, reports: Sequence[Path], parent: Release | None, store: Path) -> Release:
-    found = {path: read_evidence(bundle, path) for path in reports}
+def create(
+    bundle: Bundle,
+    reports: Sequence[Path],
+    parent: Release | None,
+    store: Path,
+    skip_speed_gate: bool = False,
+) -> Release:
+    found = {path: read_evidence(bundle, path, skip_speed_gate) for path in reports}
     policies = {one.policy for one in found.values() if one.kind == "evaluation"}
     if len(policies) != 1 or not any(one.kind == "faults" for one in found.values()):
         raise UserError("a release needs a fault report, and evaluations that all judge one policy")
@@ -176,6 +186,7 @@ def create(bundle: Bundle, reports: Sequence[Path], parent: Release | None, stor
                 check.equality.promise,
                 sorted(findings, key=lambda one: one.file),
                 list_files(stage),
+                not all(one.passed for one in found.values()),
             )
             write_record(stage / RELEASE, manifest)
             (stage / RELEASE_ID).write_text(hash_file(stage / RELEASE) + "\n")

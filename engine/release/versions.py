@@ -97,8 +97,15 @@ def _text_side(version: Version) -> dict[str, object]:
     return {
         "tokenizer": (manifest.hashes.tokenizer, manifest.source.spec.vocab),
         "chat template or other sampling defaults": manifest.source.text,
-        "--max-context": manifest.source.spec.max_context,
     }
+
+
+def differences(new: Version, old: Version) -> list[str]:
+    """What the journal should say of a deploy, beyond the release's id."""
+    ours, theirs = (manifest_of(one.id, one.path).source.spec.max_context for one in (new, old))
+    found = [f"the longest context goes from {theirs} to {ours}"] * (ours != theirs)
+    ungated = store.open_release(Path(new.path)).manifest.speed_gate_skipped
+    return found + ["its evaluation did not pass the speed gate"] * ungated
 
 
 def give_same_tokens(one: Version, other: Version) -> bool:

@@ -63,13 +63,20 @@ class Reader:
                 worker = self._nursery.fork()
             # A large request leaves a large heap behind, so its worker is not kept.
             self._own.worker = worker if size <= _LARGE_BYTES else None
-            return worker.call(READ_SECONDS, work, *arguments)
+            context = self._jobs.bundle.spec.max_context
+            result: _Result = worker.call(READ_SECONDS, _within, context, work, *arguments)
+            return result
         except workers.Stopped:
             self._own.worker = None
             raise invalid(
                 "reading this request, with its chat template, took more than the limit of "
                 f"{READ_SECONDS:g} s of CPU time or {workers.MAX_WORKER_BYTES >> 20} MiB of memory"
             ) from None
+
+
+def _within(jobs: Jobs, context: int, work: Callable[..., _Result], *arguments: Any) -> _Result:
+    jobs.set_context(context)
+    return work(jobs, *arguments)
 
 
 def _read(jobs: Jobs, parse: Parse, sent: Any) -> tuple[list[Job], Any]:

@@ -1,5 +1,6 @@
 """Checks a request, and works out all that running it needs."""
 
+import copy
 import hashlib
 import secrets
 from collections.abc import Iterable, Sequence
@@ -75,6 +76,13 @@ class Jobs:
         self._silent_by_kinds: dict[tuple[type, ...], frozenset[int]] = {}
         self._texts: dict[int, str] = {}
         self._drops_space = drops_space(tokenizer)
+
+    def set_context(self, tokens: int) -> None:
+        """A deploy may change it. All else about text stays as the bundle has it."""
+        if tokens != self.bundle.spec.max_context:
+            self.prompts.set_context(tokens)
+            self.bundle = copy.copy(self.bundle)
+            self.bundle.spec = replace(self.bundle.spec, max_context=tokens)
 
     def characters_of(self, token: int, job: Job) -> int:
         """How many characters of a text begin in this token."""

@@ -44,6 +44,9 @@ class Prompts:
         self._secret = secrets.token_hex(12)
         self.infill = Infill(self.tokenizer)
 
+    def set_context(self, tokens: int) -> None:
+        self._max_context = tokens
+
     def dialect_for(self, request: Request) -> Dialect:
         return self._dialects[-1 if request.functions else 0]
 

@@ -66,8 +66,8 @@ def test_each_rest_is_twice_the_last():
     assert rests == [30, 60, 120]
 
 
-def canary(slowdown, seed):
-    chance, rollout, routed = random.Random(seed), Rollout(Plan(), "canary"), []
+def canary(slowdown, seed, **plan):
+    chance, rollout, routed = random.Random(seed), Rollout(Plan(**plan), "canary"), []
     while not (rollout.verdict or rollout.failure):
         routed.append(new := rollout.takes())
         tpot = chance.lognormvariate(3, 0.25) * (slowdown if new else 1)
@@ -82,8 +82,13 @@ def test_the_canary_passes_an_equal_release_and_stops_a_slow_one_early():
     assert max(canary(2.0, seed)[1] for seed in range(200)) < 20
 
 
-def test_the_canary_fails_for_the_server_s_errors_and_not_the_client_s():
-    rollout = Rollout(Plan(), "canary")
+def test_with_no_speed_gate_a_slow_canary_still_takes_its_requests_and_passes():
+    assert canary(3.0, 0, skip_speed_gate=True) == ("passed", Plan().canary)
+
+
+@pytest.mark.parametrize("skip", [False, True])
+def test_the_canary_fails_for_the_server_s_errors_and_not_the_client_s(skip):
+    rollout = Rollout(Plan(skip_speed_gate=skip), "canary")
     rollout.finished(True, Outcome(None, None, "invalid_grammar"))
     rollout.finished(False, Outcome(None, None, "non_finite"))
     assert not rollout.failure
@@ -101,15 +106,17 @@ def test_only_answers_count_at_full_traffic():
 
 
 @pytest.mark.parametrize(
-    ("copied", "status", "same_tokens", "reason"),
+    ("copied", "status", "same_tokens", "context", "reason"),
     [
-        ([1, 2, 3, 4], Status.RUNNING, True, None),  # the real one met a stop string
-        ([1, 9, 3], Status.RUNNING, True, "shadow_mismatch"),
-        ([1, 9, 3], Status.RUNNING, False, None),
-        ([1], Status.BROKEN, False, "shadow_error"),
+        ([1, 2, 3, 4], Status.RUNNING, True, 99, None),  # the real one met a stop string
+        ([1, 9, 3], Status.RUNNING, True, 99, "shadow_mismatch"),
+        ([1, 2], Status.LENGTH, True, 3, None),  # all that its context holds
+        ([1, 2], Status.STOPPED, True, 4, "shadow_mismatch"),
+        ([1, 9, 3], Status.RUNNING, False, 99, None),
+        ([1], Status.BROKEN, False, 99, "shadow_error"),
     ],
 )
-def test_a_shadow_is_judged_and_never_heard(copied, status, same_tokens, reason):
+def test_a_shadow_is_judged_and_never_heard(copied, status, same_tokens, context, reason):
     real_listeners, copy_listeners, heard, judged, cancelled = [], [], [], [], []
 
     def route(name, listeners):
@@ -120,7 +127,7 @@ def test_a_shadow_is_judged_and_never_heard(copied, status, same_tokens, reason)
         return SimpleNamespace(submit=submit)
 
     routes = route("real", real_listeners), route("copy", copy_listeners)
-    cancel = Shadow(*routes, same_tokens, judged.append).submit(
+    cancel = Shadow(*routes, same_tokens, judged.append, context).submit(
         Submit(0, [5], Sampling(max_tokens=9)), heard.append
     )
     real_listeners[0](real := Emitted(0, [1, 2, 3], 0, 0, Status.RUNNING, None, 0))

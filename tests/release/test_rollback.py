@@ -11,16 +11,19 @@ import pytest
 from msgspec.structs import replace
 
 from engine.core.messages import AskStats, Level
+from engine.release import store
 from engine.release.guards import Guards
 from engine.release.orders import Deploy, GetStatus, Promote, Rollback, Speculation, execute
 from engine.release.state import ROLLBACKS, Plan
+from engine.server.protocol import parse_request
 from engine.text.errors import RequestError
 from engine.text.request import Request
+from graphs.errors import UserError
 from graphs.sampling import Sampling
 from tests.checkpoints import build, write_checkpoint
 from tests.driving import generate, make_core
 from tests.engine.streams import REQUESTS, answers
-from tests.release.making import make_release, moves, with_server
+from tests.release.making import make_release, moves, with_server, write_evidence
 
 SHORT = Request(prompt="ab", max_tokens=12, ignore_eos=True, seed=1)
 
@@ -170,13 +173,15 @@ def test_requests_stay_with_the_release_that_began_them(bundle, releases, tmp_pa
 
 def test_a_deploy_that_cannot_start_or_crashes_leaves_the_old_release(bundle, releases, tmp_path):
     old, new = releases
-    shorter = build(write_checkpoint(tmp_path / "model"), tmp_path / "b", max_context=64)
-    alien = make_release(shorter, tmp_path / "store", "off")
+    (template := tmp_path / "t.jinja").write_text("{{ messages }}")
+    model = write_checkpoint(tmp_path / "model")
+    other = build(model, tmp_path / "b", max_context=64, chat_template=str(template))
+    alien = make_release(other, tmp_path / "store", "off")
     refusals = {
         "more memory than is free": Deploy(new.id, kv_tokens=2**40),
         "already serving": Deploy(old.id),
         "no release": Deploy("ffff0"),
-        "another --max-context": Deploy(str(alien.path)),
+        "another chat template": Deploy(str(alien.path)),
         "no deploy": Promote(),
         "no prior release": Rollback("PRIOR_RELEASE"),
     }
@@ -196,6 +201,75 @@ def test_a_deploy_that_cannot_start_or_crashes_leaves_the_old_release(bundle, re
         assert (last.release, last.after, last.cause.reason) == (new.id, "aborted", "core_crashed")
 
     with_server(bundle, old, scenario)
+
+
+def test_a_deploy_changes_the_longest_context_and_a_restart_keeps_that(
+    bundle, target, releases, tmp_path
+):
+    shorter = build(target, tmp_path / "b", batch=(2,), k=(0,), max_context=64)
+    new, journal = make_release(shorter, tmp_path / "store", "off"), tmp_path / "journal"
+    long = replace(SHORT, prompt="a" * 100)
+    crossing = replace(SHORT, prompt="a" * 60)  # its answer passes the shorter context
+
+    async def reads_long(generator):
+        """In the front, and in a worker."""
+        line = b'{"prompt": "%s"}' % (b"a" * 100)
+        reads = [generator.reader.read(parse_request, (1, line), size) for size in (1, 9999)]
+        found = await asyncio.gather(*reads, return_exceptions=True)
+        [code] = {getattr(one, "code", None) for one in found}
+        return code != "context_too_long"
+
+    async def shorten(generator, deployment):
+        expected, read_before = await answers(generator, [long]), generator.jobs.make(long)
+        plan = Plan(shadow=1, canary=1, share=0.5, full=0)
+        await order(deployment, Deploy(str(new.path), plan))
+        assert "from 512 to 64" in deployment.journal.events[-1].cause.detail
+        await answers(generator, [long])
+        assert not deployment.candidate.rollout.done and not deployment.active.shadow.pairs
+        while deployment.candidate.rollout.stage == "shadow":
+            await answers(generator, [crossing])
+        for _ in range(3):  # the canary is given none that it could not hold
+            assert uncached((await answers(generator, [long]))[0]) == uncached(expected[0])
+        assert await reads_long(generator)
+        deployment.promote(force=True)
+        assert deployment.active.version.id == new.id and not await reads_long(generator)
+        with pytest.raises(RequestError, match="64"):
+            generator.start(read_before, print)
+
+    async def lengthen(generator, deployment):
+        assert not await reads_long(generator)
+        await order(deployment, Rollback("PRIOR_RELEASE"))
+        assert await reads_long(generator)
+        assert len((await answers(generator, [long]))[0][1]["token_ids"]) == 12
+
+    with_server(bundle, releases[0], shorten, journal)
+    with_server(bundle, releases[0], lengthen, journal)
+
+
+def test_a_deploy_that_skips_the_speed_gate_says_so_and_outlives_slow_drafts(
+    bundle, releases, tmp_path, monkeypatch
+):
+    slow = write_evidence(tmp_path / "e.json", bundle, passed=False, only_slow=True)
+    reports = [slow, write_evidence(tmp_path / "f.json", bundle, kind="faults")]
+    with pytest.raises(UserError, match="add --skip-speed-gate"):
+        store.create(bundle, reports, None, tmp_path / "store")
+    new = store.create(bundle, reports, None, tmp_path / "store", skip_speed_gate=True)
+    write_evidence(slow, bundle, passed=False)
+    with pytest.raises(UserError, match=r"cannot back a release$"):
+        store.create(bundle, reports, None, tmp_path / "store", skip_speed_gate=True)
+
+    async def scenario(generator, deployment):
+        plan = Plan(0, 0, full=10**6, auto=True, skip_speed_gate=True)
+        await order(deployment, Deploy(str(new.path), plan))
+        monkeypatch.setattr("engine.release.guards.speedup", lambda before, after: 0.5)
+        while deployment.candidate.instance.core.level == Level.ENABLED:
+            await answers(generator, [SHORT])
+        assert deployment.candidate.instance.cooling
+
+    journal = tmp_path / "journal"
+    with_server(bundle, releases[0], scenario, journal, Guards(window_seconds=0.05, dwell=2))
+    for said in ('"speed_gate_skipped"', "did not pass the speed gate", '"skip_speed_gate":true'):
+        assert said in journal.read_text()
 
 
 def test_the_guards_on_speed_judge_a_deploy_only_at_full_traffic(bundle, releases, monkeypatch):

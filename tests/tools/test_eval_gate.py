@@ -45,6 +45,16 @@ def test_a_gain_within_the_margin_fails():
     assert unmet(*simulate(FASTER._replace(gate=Gate(min_goodput_gain=0.6)), 0)) == ["goodput"]
 
 
+def test_only_a_failure_on_speed_alone_may_be_excused():
+    def only_slow(scenario, kept=None):
+        experiment, calibration, trials = simulate(scenario, 0)
+        return judge(experiment, False, calibration, trials[:kept]).only_slow
+
+    slow = Scenario("slow", speed=0.5)
+    assert only_slow(slow) and not only_slow(FASTER)
+    assert not only_slow(slow._replace(wrong_token=True)) and not only_slow(slow, kept=-1)
+
+
 def test_a_worse_tail_fails_though_goodput_is_better():
     experiment, calibration, trials = simulate(Scenario("fast", speed=3), 0)
     for trial in trials:

@@ -100,6 +100,11 @@ def speculation(call: _Call, switch: str) -> None:
 )
 @option("--share", Positive(0.5), Plan().share, "Of the traffic, for the canary.")
 @option("--margin", Between(0, 100), Plan().margin, "By which the canary may be slower.")
+@click.option(
+    "--skip-speed-gate",
+    is_flag=True,
+    help="Judge only its faults, as it is not meant to be faster. The journal says so.",
+)
 @option("--full", _COUNT, Plan().full, "Requests at full traffic, before the old core is stopped.")
 @click.option("--auto", is_flag=True, help="Go on from a canary that passes, with no `promote`.")
 @click.option(

@@ -40,12 +40,19 @@ def release() -> None:
     help="A JSON report of `engine eval` or `engine faults`. May be repeated.",
 )
 @click.option("--parent", metavar="RELEASE", help="What a rollback returns to.")
+@click.option(
+    "--skip-speed-gate",
+    is_flag=True,
+    help="Take an evaluation that failed on speed alone. The release says so.",
+)
 @store_flag
-def create(source: Path, reports: tuple[Path, ...], parent: str | None, folder: Path) -> None:
+def create(
+    source: Path, reports: tuple[Path, ...], parent: str | None, skip_speed_gate: bool, folder: Path
+) -> None:
     """Make a release, and print its folder. With no fault report, the fault suite runs first."""
     bundle = Bundle(source)
     before = store.find(parent, folder) if parent else None
-    found = [store.read_evidence(bundle, path) for path in reports]
+    found = [store.read_evidence(bundle, path, skip_speed_gate) for path in reports]
     if not any(one.kind == "evaluation" for one in found):
         raise UserError("a release needs an evaluation; give --evidence a report of `engine eval`")
     require_writable(folder / store.JOURNAL)
@@ -56,7 +63,7 @@ def create(source: Path, reports: tuple[Path, ...], parent: str | None, folder: 
                 raise UserError(f"only {report.summary}, so no release was made")
             reports += (Path(scratch, "faults.json"),)
             write_record(reports[-1], report)
-        click.echo(store.create(bundle, reports, before, folder).path)
+        click.echo(store.create(bundle, reports, before, folder, skip_speed_gate).path)
 
 
 @release.command()

@@ -51,6 +51,10 @@ class Verdict(msgspec.Struct, frozen=True):
     def passed(self) -> bool:
         return all(clause.met for clause in self.clauses)
 
+    @property
+    def only_slow(self) -> bool:
+        return not self.passed and all(one.met or one.name in _BETTER for one in self.clauses)
+
 
 class Checker:
     """The clauses that may stop a run early."""

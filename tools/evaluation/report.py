@@ -78,6 +78,7 @@ def make_report(run: Run, manifest: Manifest) -> Report:
         subject=manifest.subject,
         policy=calibration.candidate,
         passed=verdict.passed,
+        only_slow=verdict.only_slow,
         summary=_summary(calibration.candidate, verdict),
         experiment=run.store.id,
         manifest=manifest,

@@ -14,22 +14,15 @@ from engine.text.errors import RequestError
 
 
 def routes(generator: Generator) -> dict[str, Endpoint]:
-    spec, name = generator.jobs.bundle.spec, generator.model_name
-    card = {"id": name, "object": "model", "created": int(time.time())}
-    card |= {"owned_by": "draftgraph", "max_model_len": spec.max_context}
+    name = generator.model_name
+    fixed = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "draftgraph"}
     # Anthropic's clients ask at the same path, and read these.
-    card |= {"type": "model", "display_name": name, "max_input_tokens": spec.max_context - 1}
-    card |= {
-        "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
-        "lifecycle": "active",
-    }
-    listing = {
-        "object": "list",
-        "data": [card],
-        "has_more": False,
-        "first_id": name,
-        "last_id": name,
-    }
+    fixed |= {"type": "model", "display_name": name, "lifecycle": "active"}
+    fixed |= {"created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())}
+
+    def card() -> dict[str, object]:
+        context = generator.jobs.bundle.spec.max_context  # a deploy may change it
+        return fixed | {"max_model_len": context, "max_input_tokens": context - 1}
 
     async def generate(chat: bool, http: Call, role: Role) -> None:
         raw, arrived = await read_body(http), time.monotonic()
@@ -41,12 +34,13 @@ def routes(generator: Generator) -> dict[str, Endpoint]:
         await Responder(generator, CompletionShape(options, builder)).run(http, jobs, arrived)
 
     async def models(http: Call, role: Role) -> Reply:
-        return json_reply(listing)
+        page = {"has_more": False, "first_id": name, "last_id": name}
+        return json_reply({"object": "list", "data": [card()], **page})
 
     async def model(http: Call, role: Role) -> Reply:
         if http.path.removeprefix("/v1/models/").strip("/") != name.strip("/"):
             raise RequestError("not_found", f"the model here is {name}", "model")
-        return json_reply(card)
+        return json_reply(card())
 
     return {
         "/v1/chat/completions": Endpoint("POST", partial(generate, True)),
