@@ -113,8 +113,9 @@ def serve_lines(bundle, requests, *flags, **options):
 
 @contextlib.contextmanager
 def running_server(bundle, *flags, **options):
-    """Yields the process, and where it says that it is ready."""
-    command = [ENGINE, "serve", str(bundle), "--threads", "1", *map(str, flags)]
+    """Yields the process, and where it says that it is ready. It logs only warnings."""
+    usual = ["--threads", "1", "--log-level", "warning"]
+    command = [ENGINE, "serve", str(bundle), *usual, *map(str, flags)]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     with subprocess.Popen(command, text=True, **pipes, **options) as process:
         try:

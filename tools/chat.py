@@ -8,6 +8,7 @@ from msgspec.structs import asdict
 
 from engine import Completion, Engine, RequestError
 from engine.core.messages import Start
+from graphs.bundle.source import Bundle
 
 _HELP = """\
 /clear        forget the conversation
@@ -18,11 +19,11 @@ Ctrl-C stops an answer. End a line with \\ to go on to another."""
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def chat(start: Start) -> None:
+def chat(bundle: Bundle, start: Start) -> None:
     options = {
         name: getattr(start, name) for name in ("policy", "proposer", "kv_tokens", "threads")
     }
-    with Engine(start.bundle, **options, **asdict(start.limits)) as engine:
+    with Engine(bundle, **options, **asdict(start.limits)) as engine:
         _converse(engine)
 
 

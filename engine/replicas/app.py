@@ -23,12 +23,12 @@ _HEALTH = {"health_check_period_s": 2.0, "health_check_timeout_s": 10.0}
 def build(args: dict[str, Any]) -> serve.Application:
     settings, bundle = read_settings(args)
     shared: dict[str, Any] = {**_HEALTH, "graceful_shutdown_timeout_s": settings.drain_seconds}
+    shared["logging_config"] = {"enable_access_log": False}  # the ingress writes our own line
     replica = serve.deployment(Replica).options(
         ray_actor_options=resources(settings, bundle),
         # A batch, and as many again in the core's own queue, so that no slot waits for Ray.
         max_ongoing_requests=2 * bundle.spec.slots,
         max_queued_requests=settings.max_queue,
-        logging_config={"enable_access_log": False},  # the ingress has logged the request
         request_router_config=RequestRouterConfig(**_ROUTER),
         **shared,
     )

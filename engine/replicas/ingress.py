@@ -1,5 +1,6 @@
 """Our own front and routes, as a Serve deployment. It knows text, and holds what a resume needs."""
 
+import asyncio
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from ray.serve.handle import DeploymentHandle
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from engine.replicas.handles import Replicas
 from engine.replicas.settings import Settings, open_same
@@ -15,6 +16,8 @@ from engine.server.access import API_KEY, Keys, read_key
 from engine.server.generation import Generator
 from engine.server.http.gateway import Gateway
 from engine.server.http.router import Router
+from engine.server.log import Log, Logging
+from engine.server.request_log import RequestLog
 from engine.text.errors import invalid
 from graphs.errors import warn
 
@@ -31,7 +34,10 @@ class Ingress:
         generator = Generator(bundle, Replicas(replicas), settings.served_model_name)
         generator.reader.warm()
         generator.metrics.set_info(bundle, model=generator.model_name, policy=settings.policy)
-        self._answer = _Answer(Gateway(Router(generator, keys, origins=settings.cors_origins)))
+        logging = Logging(settings.log_format, settings.log_level, settings.log_prompts)
+        log = RequestLog(generator, Log(logging))
+        self._summarizing = asyncio.create_task(log.summarize())
+        self._answer = _Answer(Gateway(Router(generator, keys, origins=settings.cors_origins), log))
 
     async def __call__(self, request: Request) -> Response:
         return self._answer
@@ -45,8 +51,15 @@ class _Answer(Response):
         self._gateway = gateway
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if reply := await self._gateway.answer(_AsgiCall(scope, receive, send)):
-            await Response(reply.body, reply.status, reply.headers)(scope, receive, send)
+        async def send_once(message: Message) -> None:
+            """Serve's proxy gives the request an id, and adds that header to the reply itself."""
+            if headers := message.get("headers"):
+                message["headers"] = [one for one in headers if one[0] != b"x-request-id"]
+            await send(message)
+
+        client = scope["client"][0] if scope.get("client") else None
+        if reply := await self._gateway.answer(_AsgiCall(scope, receive, send_once), client):
+            await Response(reply.body, reply.status, reply.headers)(scope, receive, send_once)
         else:
             await send({"type": "http.response.body"})
 

@@ -13,6 +13,7 @@ from engine.core.messages import DraftPrefill, Limits, Start
 from engine.cores.supervisor import HANG_SECONDS
 from engine.server.access import Listeners
 from engine.server.http.cors import read_origin
+from engine.server.log import LogFormat, LogLevel
 from graphs import host
 from graphs.bundle.source import Bundle
 from graphs.errors import UserError
@@ -35,6 +36,9 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     hang_seconds: Annotated[float, Meta(ge=1, le=86400)] = HANG_SECONDS
     served_model_name: str | None = None
     cors_origin: str | tuple[str, ...] = ()
+    log_format: LogFormat = "text"
+    log_level: LogLevel = "info"
+    log_prompts: bool = False
     api_key_file: str | None = None  # never the key itself, as Ray logs these and shows them
 
     @property

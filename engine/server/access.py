@@ -1,5 +1,6 @@
 """Where clients reach the server, who may use or control it, and within which limits."""
 
+import asyncio
 import enum
 import hmac
 import ipaddress
@@ -61,6 +62,11 @@ def read_key(variable: str, path: Path | None) -> str | None:
     if not (key and key.isascii() and key.isprintable()):
         raise UserError(f"{path or variable} must hold a key: one line of plain ASCII, not empty")
     return key
+
+
+def client_of(transport: asyncio.BaseTransport) -> str:
+    peer = transport.get_extra_info("peername")
+    return str(peer[0]) if isinstance(peer, tuple) else "unix"
 
 
 def is_loopback(host: str) -> bool:

@@ -17,6 +17,7 @@ from engine.server.lines import read_lines
 from engine.server.plain_chat import PlainChat, Reply
 from engine.server.protocol import Address, address
 from engine.server.reader import Parse
+from engine.server.request_log import RequestLog
 from engine.server.writer import is_large, written
 from engine.text.answer import Delta
 from engine.text.errors import RequestError
@@ -31,6 +32,8 @@ _HTTP = re.compile(rb"[A-Z]{3,7} \S+ HTTP/\d")
 
 
 class Channel(Protocol):
+    client: str  # for the log
+
     async def read(self) -> bytes:
         """Empty at the end of the input."""
 
@@ -50,12 +53,17 @@ class _Rejected(RequestError):
 
 class Connection:
     def __init__(
-        self, generator: Generator, channel: Channel, role: Role, keys: Keys | None = None
+        self,
+        generator: Generator,
+        log: RequestLog,
+        channel: Channel,
+        role: Role,
+        keys: Keys | None = None,
     ) -> None:
         """Only a network client is given `keys`, with which it may raise its role."""
         self._generator, self._channel, self._role, self._keys = generator, channel, role, keys
         self._deployment = cast(Deployment, generator.core)  # only `engine serve` speaks lines
-        self._chat = PlainChat(channel.write)
+        self._chat, self._log = PlainChat(channel.write), log
         self._in_flight: set[Generation] = set()
         self._by_id: dict[Id, Generation] = {}
         self._asking: set[asyncio.Task[None]] = set()
@@ -125,6 +133,7 @@ class Connection:
     def _refuse(self, to: Address, error: RequestError) -> None:
         self._generator.metrics.failed(error.code)
         self._send(protocol.error_line(to, error))
+        self._log.write(to | {"client": self._channel.client}, error=error)
 
     async def _take_json(self, number: int, line: bytes) -> None:
         self._chat.before_json()
@@ -191,11 +200,18 @@ class Connection:
             await self._begin(protocol.parse_chat, number, line, partial(self._on_chat, reply))
         except RequestError as error:
             self._chat.answer(reply, f"error: {error}", done=True)
+            self._log.write({"line": number, "client": self._channel.client}, error=error)
 
     async def _begin(self, parse: Parse, number: int, line: bytes, notify: Notify) -> Generation:
+        def hear(generation: Generation, delta: Delta) -> None:
+            notify(generation, delta)
+            if generation.finished:
+                asked = {"id": job.id, "line": number, "client": self._channel.client}
+                self._log.write(asked, [generation], total_ms=generation.elapsed_ms)
+
         arrived = time.monotonic()
         [job], _ = await self._generator.reader.read(parse, (number, line), len(line))
-        self._in_flight.add(generation := self._generator.start(job, notify, arrived))
+        self._in_flight.add(generation := self._generator.start(job, hear, arrived))
         return generation
 
     def _on_json(self, to: Address, generation: Generation, delta: Delta) -> None:

@@ -2,9 +2,12 @@
 
 import asyncio
 import contextlib
+import textwrap
 import time
 import traceback
+from collections import Counter
 from collections.abc import AsyncIterator, Callable
+from contextvars import ContextVar
 from typing import Any
 
 from msgspec.structs import replace
@@ -14,7 +17,7 @@ from engine.cores.routing import Cancel, Cores, LocalCores, Outcome, Route
 from engine.request import Submit
 from engine.server.metrics import Metrics
 from engine.server.reader import Reader
-from engine.text.answer import Delta
+from engine.text.answer import Answer, Delta
 from engine.text.errors import RequestError
 from engine.text.jobs import Job, Jobs
 from graphs.bundle.source import Bundle
@@ -23,6 +26,32 @@ from graphs.sampling import Sampling
 from plugins.records import Status
 
 Notify = Callable[["Generation", Delta], None]
+
+
+class Trace:
+    """What became of one HTTP request."""
+
+    def __init__(self) -> None:
+        self.generations: list[Generation] = []
+        self.error: RequestError | None = None
+
+
+# That of the request whose task is running, so that no API can forget to report to the log.
+TRACE = ContextVar[Trace | None]("trace", default=None)
+
+
+def own_fault(where: str) -> RequestError:
+    """Logs the exception that is being handled, and gives what the client is told."""
+    lines = textwrap.indent(traceback.format_exc().rstrip(), "  ")
+    warn(f"{where} met a fault of ours:\n{lines}")
+    return RequestError("internal_error", "see the server's log")
+
+
+def count_tokens(answer: Answer, totals: Counter[str]) -> None:
+    totals["prompt"] += answer.prompt_tokens if answer.rounds else 0
+    totals["output"] += len(answer.tokens)
+    totals["drafted"] += answer.drafted
+    totals["accepted"] += answer.accepted
 
 
 class Generation:
@@ -35,7 +64,7 @@ class Generation:
         self.error: RequestError | None = None
         self.finished = False
         self.ttft_ms: float | None = None
-        self._owner, self._notify, self._choice = owner, notify, choice
+        self._owner, self._notify, self.choice = owner, notify, choice
         self.route, self._heard = owner.core.route(job), 0.0
         self._cancel: Cancel = lambda: None
         self._waiting: list[Generation] = []  # for its prompt's scores: it, and the other choices
@@ -82,7 +111,7 @@ class Generation:
             # Later, since whoever starts a generation must have it before it ends.
             asyncio.get_running_loop().call_soon(self.finish, "length")
             return
-        sampling = replace(job.sampling, choice=self._choice)
+        sampling = replace(job.sampling, choice=self.choice)
         submit = Submit(
             0, job.prompt, sampling, job.speculate, grammar=job.grammar, prediction=job.prediction
         )
@@ -98,8 +127,7 @@ class Generation:
                 try:
                     listener(event)
                 except Exception:  # or it would take the core's link down, and every request
-                    warn(f"a request met a fault of ours:\n{traceback.format_exc()}")
-                    self.fail(RequestError("internal_error", "see the server's log"))
+                    self.fail(own_fault("a request"))
 
         self._cancel = self.route.submit(replace(submit, priority=self.job.priority), hear)
 
@@ -148,6 +176,7 @@ class Generator:
         self.reader = Reader(self.jobs)
         self.on_end: Callable[[Route, Outcome], None] = lambda route, outcome: None
         self.refusal: RequestError | None = None  # of every new request, once the server is ending
+        self.ended = Counter[str]()  # answers, and their tokens
         self.idle = asyncio.Event()
         self.idle.set()
         self._in_flight: set[Generation] = set()
@@ -182,6 +211,8 @@ class Generator:
         generation = Generation(self, job, notify, choice, arrived or time.monotonic())
         self._in_flight.add(generation)
         self.idle.clear()
+        if trace := TRACE.get():
+            trace.generations.append(generation)
         generation.begin(first)
         return generation
 
@@ -189,6 +220,8 @@ class Generator:
         self._in_flight.remove(generation)
         if not self._in_flight:
             self.idle.set()
+        self.ended["answers"] += 1
+        count_tokens(generation.answer, self.ended)
         ttft_ms, tpot_ms = generation.ttft_ms, generation.tpot_ms
         if generation.error is None:
             self.metrics.answered(generation.answer, ttft_ms, tpot_ms, generation.elapsed_ms)
@@ -202,6 +235,8 @@ class Generator:
         """A transport tells it of each error that it answers with."""
         if not error.counted:
             self.metrics.failed(error.code)
+        if trace := TRACE.get():
+            trace.error = error
 
     def fail_all(self, error: RequestError) -> None:
         self.refusal = self.refusal or error

@@ -9,7 +9,7 @@ import socket
 from collections.abc import Coroutine, Iterator
 from typing import Any
 
-from engine.core.messages import Level
+from engine.core.messages import Level, Ready
 from engine.release.deployment import Setup
 from engine.server import protocol
 from engine.server.access import API_KEY, Keys, Listeners, Role, is_loopback, too_many_connections
@@ -19,18 +19,22 @@ from engine.server.generation import Generator
 from engine.server.http import control
 from engine.server.http.gateway import Gateway
 from engine.server.http.router import APIS, Router
+from engine.server.log import Logging, capturing
+from engine.server.request_log import RequestLog
 from engine.server.sockets import SocketChannel, listening
 from engine.server.stdio import StdioChannel
 from engine.text.errors import RequestError
 from engine.workers import ENDING_SIGNALS
 from graphs.bundle.source import Bundle
-from graphs.errors import UserError, tell, warn
+from graphs.errors import UserError, warn
 
 _FLUSH_SECONDS = 2  # for last lines to reach clients
+_OPENABLE = {"0.0.0.0": "127.0.0.1", "[::]": "[::1]"}  # a browser will not open a wildcard
+Bound = dict[str, tuple[socket.socket, str]]
 
 
 @contextlib.contextmanager
-def binding(config: Listeners) -> Iterator[dict[str, tuple[socket.socket, str]]]:
+def binding(config: Listeners) -> Iterator[Bound]:
     """Each address's socket and true name, by what comes before that name in a URL."""
     if config.http and ":" not in config.http:
         raise UserError(f"--http takes HOST:PORT, such as 127.0.0.1:8000, not {config.http!r}")
@@ -41,32 +45,48 @@ def binding(config: Listeners) -> Iterator[dict[str, tuple[socket.socket, str]]]
         yield {kind: stack.enter_context(listening(at)) for kind, at in addresses.items() if at}
 
 
-async def serve(bundle: Bundle, setup: Setup, config: Listeners) -> None:
+async def serve(bundle: Bundle, setup: Setup, config: Listeners, logging: Logging) -> None:
     async with contextlib.AsyncExitStack() as stack:
+        log = stack.enter_context(capturing(logging))
         bound = stack.enter_context(binding(config))
         _allow_descriptors(2 * config.max_connections)
-        starting = deployed(bundle, setup, bool(bound), config.served_model_name)
+        starting = deployed(bundle, setup, log, bool(bound), config.served_model_name)
         generator, ready = await stack.enter_async_context(starting)
-        work = [_serve_at(kind, sock, generator, config) for kind, (sock, _) in bound.items()]
-        tasks = [asyncio.create_task(one) for one in work or [_serve_stdio(generator)]]
+        requests = RequestLog(generator, log)
+        work = [_serve_at(kind, at[0], generator, config, requests) for kind, at in bound.items()]
+        work = [*(work or [_serve_stdio(generator, requests)]), requests.summarize()]
+        tasks = [asyncio.create_task(one) for one in work]
         ending = asyncio.create_task(_until_stopped(_watch_signals(), generator, config))
-        where = " and ".join(kind + at for kind, (_, at) in bound.items()) or "stdin"
-        active = setup.state.active
-        tell(
-            f"ready on {where}: {generator.model_name}, {bundle.manifest.source.backend}, "
-            f"policy {active.version.policy}, {ready.promise}, {ready.kv_tokens} KV tokens, "
-            f"gaps up to {math.ceil(ready.max_gap_ms)} ms"
-        )
-        if active.version.id != setup.state.origin:
-            warn(f"serving {active.version.path}, as the journal left it")
-        if active.level != Level.ENABLED:
-            why = setup.cause.detail or "as the journal left it"
-            warn(f"speculation is off ({why}); `engine ctl speculation on` turns it on")
+        log.message(_ready_line(generator, ready, setup, bound))
+        _warn_of_state(setup)
         for listener, at in bound.values():
             _warn_if_exposed(listener, at, config.keys)
         if "*" in config.cors_origins and not config.keys.api:
             warn(f"any page open in a browser that reaches us can use the model; set {API_KEY}")
         await _run(tasks, ending, generator)
+
+
+def _ready_line(generator: Generator, ready: Ready, setup: Setup, bound: Bound) -> str:
+    where = " and ".join(kind + at for kind, (_, at) in bound.items()) or "stdin"
+    backend = generator.jobs.bundle.manifest.source.backend
+    line = (
+        f"ready on {where}: {generator.model_name}, {backend}, "
+        f"policy {setup.state.active.version.policy}, {ready.promise}, "
+        f"{ready.kv_tokens} KV tokens, gaps up to {math.ceil(ready.max_gap_ms)} ms"
+    )
+    if not (http := bound.get("http://")):
+        return line
+    host, _, port = http[1].rpartition(":")
+    return f"{line}; dashboard at http://{_OPENABLE.get(host, host)}:{port}/dashboard"
+
+
+def _warn_of_state(setup: Setup) -> None:
+    active = setup.state.active
+    if active.version.id != setup.state.origin:
+        warn(f"serving {active.version.path}, as the journal left it")
+    if active.level != Level.ENABLED:
+        why = setup.cause.detail or "as the journal left it"
+        warn(f"speculation is off ({why}); `engine ctl speculation on` turns it on")
 
 
 async def _run(tasks: list["asyncio.Task[None]"], ending: Any, generator: Generator) -> None:
@@ -115,21 +135,21 @@ async def _hurry(signals: "asyncio.Queue[int]", first: int) -> None:
 
 
 def _serve_at(
-    kind: str, listener: socket.socket, generator: Generator, config: Listeners
+    kind: str, listener: socket.socket, generator: Generator, config: Listeners, log: RequestLog
 ) -> Coroutine[Any, Any, None]:
     if not kind:
-        return _serve_socket(listener, generator, config)
+        return _serve_socket(listener, generator, config, log)
     from engine.server.http.listener import serve_http  # aiohttp is slow to import
 
     apis = (*APIS, control.routes)
     router = Router(generator, config.keys, _is_private(listener), apis, config.cors_origins)
-    return serve_http(listener, Gateway(router), config.max_connections)
+    return serve_http(listener, Gateway(router, log), config.max_connections)
 
 
-async def _serve_stdio(generator: Generator) -> None:
+async def _serve_stdio(generator: Generator, log: RequestLog) -> None:
     channel = StdioChannel()
     try:
-        await Connection(generator, channel, Role.OPERATOR).run()
+        await Connection(generator, log, channel, Role.OPERATOR).run()
         await channel.drain(allowed=0)
     except asyncio.CancelledError:
         await asyncio.wait_for(channel.drain(allowed=0), _FLUSH_SECONDS)
@@ -138,14 +158,18 @@ async def _serve_stdio(generator: Generator) -> None:
         raise UserError(f"cannot write to standard output: {channel.error.strerror}")
 
 
-async def _serve_socket(listener: socket.socket, generator: Generator, config: Listeners) -> None:
+async def _serve_socket(
+    listener: socket.socket, generator: Generator, config: Listeners, log: RequestLog
+) -> None:
     keys = None if listener.family == socket.AF_UNIX else config.keys
     role = Role.OPERATOR if keys is None else keys.anonymous_role(_is_private(listener))
     writers: set[asyncio.StreamWriter] = set()
 
     async def serve_client(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        channel = SocketChannel(reader, writer)
         if len(writers) >= config.max_connections:
             refusal = too_many_connections(config.max_connections)
+            log.write({"client": channel.client}, error=refusal)
             writer.write(protocol.error_line(protocol.address(None), refusal))
             writer.close()
             return
@@ -153,7 +177,7 @@ async def _serve_socket(listener: socket.socket, generator: Generator, config: L
         # Cancellation here means that the process is ending, which asyncio would log as a fault.
         with contextlib.suppress(asyncio.CancelledError, OSError):
             try:
-                if await Connection(generator, SocketChannel(reader, writer), role, keys).run():
+                if await Connection(generator, log, channel, role, keys).run():
                     writer.close()
                     await writer.wait_closed()
             finally:

@@ -9,6 +9,7 @@ import socket
 from collections.abc import Iterator
 from pathlib import Path
 
+from engine.server.access import client_of
 from engine.server.connection import MAX_UNREAD_BYTES
 from graphs.errors import UserError
 
@@ -69,6 +70,7 @@ def _bind_unix(address: str) -> socket.socket:
 class SocketChannel:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
+        self.client = client_of(writer.transport)
         self._socket = writer.get_extra_info("socket")
         writer.transport.set_write_buffer_limits(MAX_UNREAD_BYTES)
 

@@ -14,6 +14,8 @@ from engine.server.connection import MAX_UNREAD_BYTES
 
 
 class StdioChannel:
+    client = "stdin"
+
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._wanted = threading.Semaphore(0)

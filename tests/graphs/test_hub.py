@@ -16,6 +16,7 @@ from tests.driving import engine
 from tests.published.making import write_gguf
 
 SMALL = ("--backend", "cpu", "--batch", 1, "--k", 0, "--max-context", 32, "--threads", 1)
+TAGGED = "a" * 40  # the commit of the tag v1
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -23,13 +24,17 @@ class Hub(BaseHTTPRequestHandler):
         parts = self.path.partition("?")[0].strip("/").split("/")
         api = parts[:2] == ["api", "models"]
         name = parts[3 if api else 1]
-        folder = self.server.root / name
+        folder, self.commit = self.server.root / name, self.server.commit
         if not folder.exists():
             return self.reply(404, b"", {"X-Error-Code": "RepoNotFound"})
+        ref = parts[5 if api else 3]
+        if ref in ("v1", TAGGED):
+            folder, self.commit = folder.with_name(f"{name}-v1"), TAGGED
+        elif ref not in ("main", self.commit):
+            return self.reply(404, b"", {"X-Error-Code": "RevisionNotFound"})
         if api:
-            return self.reply(
-                200, json.dumps(describe(folder, "tree" in parts, self.server.commit)).encode()
-            )
+            described = describe(folder, "tree" in parts, self.commit)
+            return self.reply(200, json.dumps(described).encode())
         if name == "gated":
             return self.reply(403, b"", {"X-Error-Code": "GatedRepo"})
         self.server.fetched.add(parts[-1])
@@ -40,7 +45,7 @@ class Hub(BaseHTTPRequestHandler):
 
     def reply(self, status, body, headers=None):
         self.send_response(status)
-        usual = {"Content-Length": len(body), "X-Repo-Commit": self.server.commit}
+        usual = {"Content-Length": len(body), "X-Repo-Commit": self.commit}
         for header in (usual | (headers or {})).items():
             self.send_header(*map(str, header))
         self.end_headers()
@@ -86,10 +91,14 @@ def hub(tmp_path):
             arguments = ("build", model, "-o", tmp_path / "bundle", *SMALL, *flags)
             return engine(*arguments, status=status, env=others | own).stderr
 
-        def serve(model, home):
+        def serve(model, home, *flags, status=0):
             asked = json.dumps({"prompt": "a", "max_tokens": 8, "ignore_eos": True})
             environment = others | own | {"HF_HOME": str(tmp_path / home)}
-            run = engine("serve", model, *SMALL, input=asked, env=environment)
+            run = engine(
+                "serve", model, *SMALL, *flags, input=asked, env=environment, status=status
+            )
+            if status:
+                return run.stderr
             return json.loads(run.stdout)["token_ids"], len([*tmp_path.glob("cache/bundles/*")])
 
         server.build, server.serve = build, serve
@@ -137,6 +146,20 @@ def test_a_cached_bundle_serves_wherever_the_hubs_files_lie_until_the_model_chan
     hub.shutdown()
     hub.server_close()
     assert hub.serve("someone/plain", "empty") == second
+
+
+def test_a_revision_is_what_is_served_and_no_other_stands_in_for_it(hub):
+    write_checkpoint(hub.root / "plain-v1", seed=1)
+    name, tagged = "someone/plain", ("--revision", "v1")
+    newest, pinned = hub.serve(name, "home")[0], hub.serve(name, "home", *tagged)
+    assert pinned[0] != newest and pinned[1] == 2
+    assert "no branch, tag or commit v2" in hub.serve(name, "home", "--revision", "v2", status=1)
+    assert "is on this machine" in hub.build(hub.root / "plain", *tagged, status=1)
+    hub.shutdown()
+    hub.server_close()
+    assert hub.serve(name, "empty")[0] == newest  # though the other was built later
+    assert hub.serve(name, "empty", *tagged) == pinned
+    assert hub.serve(name, "empty", "--revision", TAGGED[:7]) == pinned
 
 
 def test_one_gguf_file_of_a_repository_is_fetched_with_an_adapter_from_another(hub):

@@ -14,6 +14,8 @@ from engine.server.http.calls import Endpoint
 from engine.server.http.cors import read_origin
 from engine.server.http.gateway import Gateway
 from engine.server.http.router import Router
+from engine.server.log import Logging
+from engine.server.request_log import RequestLog
 from graphs.errors import UserError
 from tests.driving import running_server
 
@@ -95,5 +97,6 @@ def test_a_fault_of_ours_is_an_error_with_an_id(bundle, capsys):
     routes = {"/": Endpoint("GET", lambda http, role: 1 / 0)}
     router = Router(Generator(bundle, None), Keys(), apis=[lambda _: routes])
     call = SimpleNamespace(method="GET", path="/x", headers={})
-    reply = asyncio.run(Gateway(router).answer(call))
+    log = SimpleNamespace(settings=Logging(log_level="warning"))
+    reply = asyncio.run(Gateway(router, RequestLog(router.generator, log)).answer(call))
     assert reply.status == 500 and reply.headers["request-id"] in capsys.readouterr().err

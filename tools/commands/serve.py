@@ -27,20 +27,24 @@ from engine.release.state import Version
 from engine.server import main as server
 from engine.server.access import API_KEY, OPERATOR_KEY, Keys, Listeners, read_key
 from engine.server.http.cors import read_origin
+from engine.server.log import JsonLines, LogFormat, Logging, LogLevel
 from graphs.build.builder import Build
 from graphs.build.cache import ensure_cached
 from graphs.build.options import BuildOptions, parse_options
 from graphs.build.prepared import is_prepared, prepare, retake_profile
 from graphs.build.upkeep import hold
 from graphs.bundle.source import Bundle, is_bundle
+from graphs.checkpoints.text_settings import read_chat_template, with_template
 from graphs.errors import UserError, tell
 from tools.chat import chat
+from tools.config import config_flag
 from tools.flags import FILE, Between, Positive, build_flags, core_flags, grouped, option
 from tools.progress import show_progress
 
 
 @click.command()
 @click.argument("bundle", metavar="BUNDLE|RELEASE|MODEL")
+@config_flag("model", "release")
 @click.option("--socket", metavar="PATH|HOST:PORT", help="For the line protocol.")
 @click.option("--http", metavar="HOST:PORT", help="For the OpenAI API. The host may be left out.")
 @option("--served-model-name", str, metavar="NAME", help="In replies.  [default: the model's own]")
@@ -54,6 +58,13 @@ from tools.progress import show_progress
 )
 @option("--api-key-file", FILE, help=f"For HTTP and TCP.  [default: ${API_KEY}]")
 @option("--operator-key-file", FILE, help=f"For control.  [default: ${OPERATOR_KEY}]")
+@option("--log-format", click.Choice(get_args(LogFormat)), "text", "Of standard error.")
+@option(
+    "--log-level",
+    click.Choice(get_args(LogLevel)),
+    help="info adds each request, and a summary while busy.  [default: info]",
+)
+@option("--log-prompts/--no-log-prompts", bool, False, "Log what was asked and answered too.")
 @option(
     "--max-connections",
     click.IntRange(1, 2**19),
@@ -119,11 +130,13 @@ from tools.progress import show_progress
 @core_flags
 @grouped("start", Start)
 @grouped("listeners", Listeners)
+@grouped("logging", Logging)
 @grouped("guards", Guards)
 @build_flags
 def serve(
     start: Start,
     listeners: Listeners,
+    logging: Logging,
     guards: Guards,
     api_key_file: Path | None,
     operator_key_file: Path | None,
@@ -137,6 +150,12 @@ def serve(
     **flags: Any,
 ) -> None:
     """Serve a bundle on standard input, a socket or HTTP. A MODEL is first built into a cache."""
+    on_screen = not (listeners.socket or listeners.http) and os.isatty(1)  # the answers are
+    chats = on_screen and os.isatty(0)
+    if not _is_given("log_level"):
+        logging = logging._replace(log_level="warning" if on_screen and os.isatty(2) else "info")
+    if logging.log_format == "json" and sys.stderr and not chats:
+        sys.stderr = JsonLines(sys.stderr)
     keys = Keys(read_key(API_KEY, api_key_file), read_key(OPERATOR_KEY, operator_key_file))
     _check_remote(remote_draft, start.policy.partition("@")[2] or start.proposer)
     if remote_draft is not None:
@@ -145,27 +164,18 @@ def serve(
     # Only tried here, so that a fault in them is told before a download or a build.
     with server.binding(listeners), contextlib.closing(Journal(journal)):
         pass
-    if not is_bundle(Path(start.bundle)):
-        start = replace(start, bundle=str(_build(start, parse_options(flags, preset))))
-    elif given := [name for name, one in {**flags, "preset": preset}.items() if one is not None]:
-        flag = given[0].replace("_", "-")
-        raise UserError(
-            f"--{flag} is a build option, and {start.bundle} is a bundle that is already built"
-        )
-
-    hold(Path(start.bundle))
-    bundle = Bundle(Path(start.bundle))
-    start, version = _make_ready(bundle, start)
+    bundle = _open(start, flags, preset)
+    start, version = _make_ready(bundle, replace(start, bundle=str(bundle.path)))
     start = replace(start, policy=version.policy, threads=version.threads)
-    if not (listeners.socket or listeners.http) and os.isatty(0) and os.isatty(1):
-        chat(start)
+    if chats:
+        chat(bundle, start)
         return
     if version.released:
         journal = journal or versions.store_of(version) / store.JOURNAL
     with contextlib.closing(Journal(journal)) as record:
         state, cause = versions.resume(record, version)
         setup = Setup(start, state, cause, record, guards, hang_seconds)
-        asyncio.run(server.serve(bundle, setup, listeners._replace(keys=keys)))
+        asyncio.run(server.serve(bundle, setup, listeners._replace(keys=keys), logging))
 
 
 def _check_remote(address: str | None, proposer: str) -> None:
@@ -176,6 +186,23 @@ def _check_remote(address: str | None, proposer: str) -> None:
         return
     split_address(address, "--remote-draft")
     require_use(proposer)
+
+
+def _open(start: Start, flags: dict[str, Any], preset: Path | None) -> Bundle:
+    """Only the front reads a chat template, so another needs no build."""
+    path, template = Path(start.bundle), flags.pop("chat_template")
+    if not is_bundle(path):
+        path = _build(start, parse_options(flags, preset))
+    elif given := [name for name, one in {**flags, "preset": preset}.items() if one is not None]:
+        flag = given[0].replace("_", "-")
+        raise UserError(f"--{flag} is a build option, and {path} is a bundle that is already built")
+    hold(path)
+    bundle = Bundle(path)
+    if template and bundle.is_release:
+        raise UserError("a release has its own chat template; give this one to `engine build`")
+    if template:
+        bundle.text = with_template(bundle.text, read_chat_template(Path(template)))
+    return bundle
 
 
 def _build(start: Start, options: BuildOptions) -> Path:

@@ -21,6 +21,7 @@ from engine.release.deployment import Setup
 from engine.request import Submit
 from engine.server import main as server
 from engine.server.access import Listeners
+from engine.server.log import Logging
 from graphs.bundle.source import Bundle
 from plugins.records import Status
 
@@ -69,7 +70,7 @@ def main() -> None:
     start = Start(path, "off", 1, None, program=("tools.load.idle_core", "--core", round_ms))
     listeners = Listeners("127.0.0.1:0", "127.0.0.1:0")
     bundle = Bundle(Path(path))
-    asyncio.run(server.serve(bundle, Setup.of_bundle(bundle, start), listeners))
+    asyncio.run(server.serve(bundle, Setup.of_bundle(bundle, start), listeners, Logging()))
 
 
 if __name__ == "__main__":

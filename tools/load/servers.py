@@ -7,7 +7,8 @@ import re
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -37,26 +38,35 @@ class Child(NamedTuple):
 
 @contextlib.contextmanager
 def serving(module: str, *arguments: object, quiet: bool = False) -> Iterator[Child]:
-    """A `quiet` server must also end cleanly, having logged nothing since it was ready."""
+    """A `quiet` server must also end cleanly, with no warning since it was ready."""
     environment = {k: v for k, v in os.environ.items() if k not in (API_KEY, OPERATOR_KEY)}
     command = [sys.executable, "-P", "-m", module, *map(str, arguments)]
     pipe, began, log = subprocess.PIPE, time.monotonic(), ""
-    with subprocess.Popen(
-        command, stdin=pipe, stdout=pipe, stderr=pipe, text=True, env=environment
-    ) as process:
+    with (
+        subprocess.Popen(
+            command, stdin=pipe, stdout=pipe, stderr=pipe, text=True, env=environment
+        ) as process,
+        ThreadPoolExecutor(1) as pool,
+    ):
         assert process.stderr
         try:
             while not (line := process.stderr.readline()).startswith("ready"):
                 if not line:
                     raise UserError(f"the server did not start: {log.strip()}")
                 log += line
+            warned = pool.submit(_all_but_events, process.stderr)
             addresses = re.findall(r"\S+:\d+", line.partition(": ")[0])
             yield Child(process, addresses, time.monotonic() - began)
         finally:
             process.terminate()
-        log = process.communicate()[1]
-        if quiet and (log or process.returncode):
+        log = warned.result()
+        if quiet and (log or process.wait()):
             raise UserError(f"the server did not end cleanly: {log[-2000:]}")
+
+
+def _all_but_events(log: Iterable[str]) -> str:
+    """Read as it comes, as a service's log is. The line of an event begins with its time."""
+    return "".join(line for line in log if not line[:1].isdigit())
 
 
 def family(pid: int) -> list[int]:

@@ -6,12 +6,10 @@ import socket
 from collections.abc import Mapping
 from typing import Any
 
-import msgspec
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from engine.server.access import too_many_connections
-from engine.server.http.errors import error_body
+from engine.server.access import client_of, too_many_connections
 from engine.server.http.gateway import Gateway
 from engine.text.errors import invalid
 
@@ -44,10 +42,10 @@ class _Server(web.Server):
         self._count += 1
         self._unheard[handler] = self._loop.call_later(SILENT_SECONDS, transport.abort)
         if self._count > self._limit:
-            body = msgspec.json.encode(error_body(too_many_connections(self._limit)))
-            head = b"HTTP/1.1 503 Service Unavailable\r\nContent-Type: application/json\r\n"
-            transport.write(head + b"Connection: close\r\nContent-Length: %d\r\n\r\n" % len(body))
-            transport.write(body)
+            reply = self._gateway.turn_away(too_many_connections(self._limit), client_of(transport))
+            headers = {**reply.headers, "Connection": "close", "Content-Length": len(reply.body)}
+            head = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+            transport.write(f"HTTP/1.1 503 Service Unavailable\r\n{head}\r\n".encode() + reply.body)
             transport.close()
 
     def connection_lost(
@@ -64,7 +62,7 @@ class _Server(web.Server):
     async def _handle(self, http: web.BaseRequest) -> web.StreamResponse:
         self._heard(http.protocol)
         call = _Call(http)
-        if reply := await self._gateway.answer(call):
+        if reply := await self._gateway.answer(call, http.remote):
             return web.Response(body=reply.body, status=reply.status, headers=reply.headers)
         return call.response
 
@@ -82,7 +80,7 @@ class _Call:
             self._http.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         try:
             return await self._http.content.readany()
-        except web.RequestPayloadError as error:
+        except (web.RequestPayloadError, HttpProcessingError) as error:
             raise invalid(f"the body cannot be read: {error}") from error
 
     async def begin(self, headers: Mapping[str, str]) -> None:
