@@ -18,6 +18,9 @@ applications:
         autoscaling_config:
           min_replicas: 1
           max_replicas: 4  # on a CPU, each takes a whole machine unless `args` has `threads`
-          target_ongoing_requests: 2  # for each replica; `engine plan` tells what it costs
+          policy:
+            policy_function: engine.replicas.scaling:ByLoad
+            policy_kwargs:
+              target_load: 0.7  # of a replica's slots or KV; `engine plan` tells what it costs
           upscale_delay_s: 10
           downscale_delay_s: 600  # a replica that goes takes its prefix cache with it

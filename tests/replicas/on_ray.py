@@ -26,6 +26,7 @@ from tests.replicas.isolation import start_ray
 from tests.replicas.test_cluster import BUNDLE, CONFIG
 
 URL, KEY = "http://127.0.0.1:8000", {"Authorization": "Bearer sesame"}
+PAGE = "https://chat.example"
 STORY = [{"role": "user", "content": "Tell me a story"}]
 SEEDED = {"max_tokens": 450, "temperature": 1.0, "seed": 7, "frequency_penalty": 0.5}
 LONG = {"prompt": "ab", "max_tokens": 500, "ignore_eos": True}
@@ -41,8 +42,9 @@ def deploy(speculation=True):
     (home / "key").write_text("sesame\n")
     application["args"] |= {"api_key_file": "~/key"}
     application["args"] |= {"threads": 1, "policy": "fixed:2", "max_queue": 8}
+    application["args"] |= {"served_model_name": "ours", "cors_origin": PAGE}
     replica["user_config"]["speculation"] = speculation
-    replica["autoscaling_config"] |= {"max_replicas": 2, "target_ongoing_requests": 1}
+    replica["autoscaling_config"] |= {"max_replicas": 2}
     replica["autoscaling_config"] |= {"upscale_delay_s": 0, "metrics_interval_s": 0.2}
     replica["autoscaling_config"] |= {"look_back_period_s": 0.5}
     schema = ServeDeploySchema.model_validate(config)
@@ -210,6 +212,16 @@ def test_responses_are_stored_and_messages_are_streamed_by_the_ingress(client):
         ) as stream,
     ):
         assert stream.get_final_text() == first.output_text
+
+
+def test_a_reply_has_one_id_which_is_in_the_log_and_a_page_may_read_it(client):
+    asked = {"model": "any", "prompt": "a", "max_tokens": 2, "extra_headers": {"Origin": PAGE}}
+    reply = client.completions.with_raw_response.create(**asked)
+    [id] = reply.headers.get_list("x-request-id")
+    assert (reply.headers["request-id"], reply.parse().model) == (id, "ours")
+    assert reply.headers["access-control-allow-origin"] == PAGE
+    logs = Path.home() / "ray/session_latest/logs"
+    until(lambda: any(f" request id={id} " in one.read_text() for one in logs.glob("worker-*.err")))
 
 
 def test_conversations_spread_and_each_turn_finds_its_prefix(client):

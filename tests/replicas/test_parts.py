@@ -1,6 +1,8 @@
 """The parts of the application that do not import Ray."""
 
+import math
 import sys
+from types import SimpleNamespace
 
 import msgspec
 import pytest
@@ -8,6 +10,7 @@ import pytest
 from engine.core.messages import Pages, Stats
 from engine.replicas.conversations import conversation_of
 from engine.replicas.reports import Report, Totals
+from engine.replicas.scaling import ByLoad, load_of
 from engine.replicas.settings import open_same, read_settings
 from engine.text.jobs import Jobs
 from engine.text.request import Request
@@ -45,6 +48,37 @@ def test_args_may_be_strings_and_paths_become_absolute(bundle, monkeypatch):
 def test_wrong_args_are_named(bundle, args, cause):
     with pytest.raises(UserError, match=cause):
         read_settings({"bundle": str(bundle.path)} | args)
+
+
+@pytest.mark.parametrize(
+    ("slots", "requests", "running", "kv_used", "wanted"),
+    [
+        (256, 100, 100, 0.1, 1),  # short requests, which a GPU takes in its stride
+        (256, 256, 256, 0.3, 2),
+        (256, 8, 8, 0.9, 2),  # a few long ones fill its KV
+        (256, 24, 8, 0.9, 4),  # and others wait for pages
+        (4, 8, 4, 0.1, 3),
+        (4, 0, 0, 0.0, 0),
+    ],
+)
+def test_replicas_follow_the_share_of_slots_or_kv_that_is_needed(
+    slots, requests, running, kv_used, wanted
+):
+    pages = Pages(1000, free=0, cached=round(1000 * (1 - kv_used)))  # cached pages are no load
+    load = load_of(requests, slots, SimpleNamespace(running=running, pages=pages))
+    assert math.ceil(replicas_for({"load": {"a": load}, "slots": {"a": slots}})) == wanted
+
+
+def test_the_routers_queue_counts_and_a_replica_that_has_not_reported_stays():
+    metrics = {"load": {"a": 0.7}, "slots": {"a": 10}}
+    assert replicas_for(metrics, queued=14) == pytest.approx(3)
+    assert replicas_for(metrics, replicas=2) == replicas_for({}, replicas=2) == 2
+
+
+def replicas_for(metrics, queued=0, replicas=1):
+    counts = {"current_num_replicas": replicas, "target_num_replicas": replicas}
+    context = SimpleNamespace(aggregated_metrics=metrics, total_queued_requests=queued, **counts)
+    return ByLoad(0.7)(context)[0]
 
 
 def test_a_release_is_refused(bundle, monkeypatch):
