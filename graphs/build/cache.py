@@ -8,86 +8,124 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from graphs.backends import Progress, no_progress
 from graphs.build.builder import Build
 from graphs.build.options import BuildOptions, make_spec
-from graphs.bundle.inputs import Input, read_inputs
-from graphs.bundle.sharing import share_files
-from graphs.bundle.source import MANIFEST, Bundle
+from graphs.bundle.derived import ensure_derived, origin_here
+from graphs.bundle.inputs import Input, read_inputs, write_inputs
+from graphs.bundle.sharing import link_source, share_files
+from graphs.bundle.source import MANIFEST, Bundle, seal
 from graphs.checkpoints.checkpoint import full_name
 from graphs.checkpoints.hub import LOCAL, HubError, Location, local_adapter_revision, local_revision
 from graphs.errors import UserError, warn
 from graphs.host import cache_folder
 from graphs.models.model import Model
 from graphs.models.quantize import GROUPS
-from graphs.storage import digest
+from graphs.spec import Spec
+from graphs.storage import digest, staged_folder
 
 _SHORT_COMMIT = 7  # digits, as git shows one
 
 
 def ensure_cached(
-    model: str, options: BuildOptions, write: Callable[[Build, Path], object]
+    model: str,
+    options: BuildOptions,
+    write: Callable[[Build, Path], object],
+    progress: Progress = no_progress,
 ) -> Path:
-    """Calls `write` unless a cached bundle is up to date, or is the best that can be had."""
-    stem = cache_folder() / "bundles" / Path(model).resolve().name
-    path = _find_or_write(stem, model, options, write)
-    share_files(Bundle(path), (other for other in _namesakes(stem) if other.path != path))
+    """Calls `write` unless the cache has the weights up to date, or the best that can be had."""
+    shelf = _Shelf(model, options, progress)
+    path = _find_or_write(shelf, model, options, write)
+    share_files(Bundle(path), (other for other in shelf.bundles() if other.path != path))
     return path
 
 
 def _find_or_write(
-    stem: Path, model: str, options: BuildOptions, write: Callable[[Build, Path], object]
+    shelf: "_Shelf", model: str, options: BuildOptions, write: Callable[[Build, Path], object]
 ) -> Path:
-    kept = sorted(_alike(stem, model, options), key=_built_at, reverse=True)
+    def stand_in(error: UserError, quiet: bool) -> Path:
+        if not (path := shelf.take(lambda one: _may_stand_in(one, model, options))):
+            raise error
+        if not quiet:
+            warn(f"{error}; serving an earlier build of it, {path}")
+        return path
+
     try:
         build = Build(model, options)
-    except HubError:
-        if usable := [one for one in kept if _may_stand_in(one, model, options)]:
-            return usable[0].path
-        raise
+    except UserError as error:  # such as for a part of the hub's files, with no way to get the rest
+        return stand_in(error, quiet=isinstance(error, HubError))
     tokenizer = hashlib.sha256(build.tokenizer.to_str().encode()).hexdigest()
-    for bundle in kept:
-        if bundle.manifest.hashes.tokenizer == tokenizer and _is_up_to_date(bundle, build):
-            return bundle.path
+    if path := shelf.take(lambda one: _is_up_to_date(one, build, tokenizer)):
+        return path
     revisions = [location.revision for location in build.locations.values()]
     adapter = build.adapter_revision("target")
-    key = digest(
+    path = shelf.place(
         [build.backend_name, options, revisions, adapter, build.described, build.text, tokenizer]
     )
-    path = stem.with_name(f"{stem.name}-{key[:12]}")
     with contextlib.suppress(UserError):
         return Bundle(path).path
     try:
         write(build, path)
     except HubError as error:
-        if not (usable := [one for one in kept if _may_stand_in(one, model, options)]):
-            raise
-        warn(f"{error}; serving an earlier build of it, {usable[0].path}")
-        return usable[0].path
+        return stand_in(error, quiet=False)
     return path
+
+
+class _Shelf:
+    """The cached bundles of one model, from whichever revisions."""
+
+    def __init__(self, model: str, options: BuildOptions, progress: Progress) -> None:
+        self._folder, self._stem = cache_folder() / "bundles", Path(model).resolve().name
+        self._model, self._options, self._progress = model, options, progress
+
+    def place(self, key: object) -> Path:
+        return self._folder / f"{self._stem}-{digest(key)[:12]}"
+
+    def bundles(self) -> Iterator[Bundle]:
+        for path in self._folder.glob(f"{glob.escape(self._stem)}-*"):
+            with contextlib.suppress(UserError):  # it is damaged
+                yield Bundle(path)
+
+    def take(self, suits: Callable[[Bundle], bool]) -> Path | None:
+        """The latest that suits and has the options. Failing that, one made from its weights."""
+        found = [(bundle, spec) for bundle, spec in self._with_the_weights() if suits(bundle)]
+        found.sort(key=lambda one: _built_at(one[0]), reverse=True)
+        if exact := [bundle for bundle, spec in found if spec == bundle.spec]:
+            return exact[0].path
+        for bundle, spec in found:
+            # It may be damaged, or on a file system that has no links.
+            with contextlib.suppress(UserError, OSError):
+                if read_inputs(bundle):
+                    return self._resize(bundle, spec)
+        return None
+
+    def _with_the_weights(self) -> Iterator[tuple[Bundle, Spec]]:
+        """Those that store the models as the options would, each with the spec that they ask."""
+        model, options = self._model, self._options
+        names = options.names(model) | {"target": full_name(model, options.lora)}
+        wanted = (options.backend_name(), names)
+        for bundle in self.bundles():
+            own = {role: one.name for role, one in bundle.spec.checkpointed.items()}
+            with contextlib.suppress(UserError):  # the options do not suit it
+                if (bundle.manifest.source.backend, own) == wanted:
+                    spec = make_spec(options, *_as_published(bundle))
+                    if spec.models == bundle.spec.models:
+                        yield bundle, spec
+
+    def _resize(self, bundle: Bundle, spec: Spec) -> Path:
+        """It needs no checkpoint, converts nothing, and takes no room for a copy."""
+        path, source = self.place([bundle.manifest.id, spec]), bundle.manifest.source
+        with staged_folder(path, replace=path.exists()) as stage:
+            link_source(bundle, stage / "source")
+            write_inputs(stage, read_inputs(bundle))
+            resized = seal(stage, source.backend, spec, source.text, source.files)
+            # This reads every byte of the source, too.
+            ensure_derived(resized, origin_here(resized, self._options.arch), self._progress)
+        return path
 
 
 def _built_at(bundle: Bundle) -> float:
     return (bundle.path / MANIFEST).stat().st_mtime
-
-
-def _namesakes(stem: Path) -> Iterator[Bundle]:
-    for path in stem.parent.glob(f"{glob.escape(stem.name)}-*"):
-        with contextlib.suppress(UserError):  # it is damaged
-            yield Bundle(path)
-
-
-def _alike(stem: Path, model: str, options: BuildOptions) -> Iterator[Bundle]:
-    """Those that these names and options would have made, from whichever revisions."""
-    wanted = (
-        options.backend_name(),
-        options.names(model) | {"target": full_name(model, options.lora)},
-    )
-    for bundle in _namesakes(stem):
-        with contextlib.suppress(UserError):  # the options do not suit it
-            names = {role: one.name for role, one in bundle.spec.checkpointed.items()}
-            named = (bundle.manifest.source.backend, names) == wanted
-            if named and make_spec(options, *_as_published(bundle)) == bundle.spec:
-                yield bundle
 
 
 def _as_published(bundle: Bundle) -> Iterator[Model]:
@@ -125,13 +163,13 @@ def _has_local_files_as_they_are(bundle: Bundle, model: str, options: BuildOptio
     )
 
 
-def _is_up_to_date(bundle: Bundle, build: Build) -> bool:
+def _is_up_to_date(bundle: Bundle, build: Build, tokenizer: str) -> bool:
     """The same files may be read otherwise by a later release, so the readings are compared."""
     for role, model in bundle.spec.checkpointed.items():
         planned = build.spec.models[role]
         if (model if role in build.checkpoints else _as_far_as_known(model, planned)) != planned:
             return False
-    if bundle.text != build.text:
+    if (bundle.text, bundle.manifest.hashes.tokenizer) != (build.text, tokenizer):
         return False
     if inputs := read_inputs(bundle):
         return all(

@@ -16,10 +16,17 @@ from graphs.errors import UserError
 from graphs.host import cache_folder
 from graphs.storage import LaterVersionError
 
-# All that these hold is made again when it is needed.
-_OTHER_FOLDERS = ("beside", "gguf", "tensorrt", "triton", "verified")
-# A bundle's, or that of its stage. The user may have chosen a folder that holds their own too.
-_OUR_NAME = re.compile(r".+-[0-9a-f]{12}(\.partial-[0-9a-f]{8}|\.removed)?")
+# What we put in each folder, since the user may have chosen a cache that holds their own files too.
+# All but the bundles is made again when it is needed.
+_OUR_NAMES = {
+    "bundles": r".+-[0-9a-f]{12}",
+    "beside": r"[0-9a-f]{16}",
+    "gguf": r".+-[0-9a-f]{12}",
+    "tensorrt": r"(engines|timings)-[0-9a-f]{16}",
+    "triton": r"[0-9a-f]{16}",
+    "verified": r"[0-9a-f]{16}-[0-9a-f]{16}",
+}
+_UNFINISHED = r"\.{name}\.(partial-[0-9a-f]{{8}}|removed)"  # being written, or being removed
 
 
 class Entry(NamedTuple):
@@ -33,20 +40,25 @@ class Entry(NamedTuple):
         return self.path.parent.name
 
 
-def hold(bundle: Path) -> None:
-    """Notes that a cached bundle is used, and keeps it from removal while this process lives."""
+def hold(bundle: Path) -> contextlib.ExitStack:
+    """Notes that a cached bundle is used, and keeps it from removal until the result is closed."""
+    held = contextlib.ExitStack()
     if bundle.resolve().parent == (cache_folder() / "bundles").resolve():
         with contextlib.suppress(OSError):  # what cannot be written to cannot be removed either
-            fcntl.flock(os.open(bundle, os.O_RDONLY), fcntl.LOCK_SH)
+            held.callback(os.close, lock := os.open(bundle, os.O_RDONLY))
+            fcntl.flock(lock, fcntl.LOCK_SH)
             os.utime(bundle)
+    return held
 
 
 def entries() -> list[Entry]:
     """The most recently used first."""
-    root = cache_folder()
-    bundles = [one for one in root.glob("bundles/*") if _OUR_NAME.fullmatch(one.name)]
-    others = [one for name in _OTHER_FOLDERS for one in root.glob(f"{name}/*")]
-    found = [*map(_bundle_entry, bundles), *(Entry(one, _last_read(one)) for one in others)]
+    found = [
+        _bundle_entry(path) if folder == "bundles" else Entry(path, _last_read(path))
+        for folder, name in _OUR_NAMES.items()
+        for path in cache_folder().glob(f"{folder}/*")
+        if re.fullmatch(f"{name}|{_UNFINISHED.format(name=name)}", path.name)
+    ]
     return sorted(found, key=lambda entry: -entry.used)
 
 

@@ -12,6 +12,12 @@ from graphs.errors import UserError
 from graphs.storage import FileEntry
 
 
+def link_source(bundle: Bundle, folder: Path) -> None:
+    for name in bundle.manifest.source.files:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).hardlink_to(bundle.source_folder / name)
+
+
 def share_files(bundle: Bundle, others: Iterable[Bundle]) -> None:
     """It changes no byte of any of them, and does nothing where links cannot be made."""
     theirs = {entry: path for other in others for path, entry in _files(other).items()}

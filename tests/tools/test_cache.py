@@ -3,12 +3,16 @@
 import os
 import shutil
 import time
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
 from msgspec.structs import replace
 
+from graphs.backends import cpu
+from graphs.backends.cuda.packing import write_packed
 from graphs.build import upkeep
+from graphs.build.builder import Build
 from graphs.build.cache import ensure_cached
 from graphs.bundle.source import Bundle
 from graphs.errors import UserError
@@ -50,6 +54,54 @@ def test_a_build_with_another_batch_adds_little_and_outlives_the_first(folder, t
     assert run("prune", model).endswith(f"{before / 1e6:.1f} MB freed\n")
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{"batch": (2,)}, {"k": (0, 2), "tree": (2,)}, {"max_context": 48}, {"activation_bits": 16}],
+    ids=lambda options: next(iter(options)),
+)
+def test_other_sizes_need_no_build_and_give_the_bundle_that_a_build_would(
+    options, folder, target, draft, tmp_path
+):
+    pair = {"draft": str(draft), "weights": "int8", "k": (0, 1)}
+    first, wanted = cached(target, **pair), replace(OPTIONS, **pair | options)
+    second = ensure_cached(str(target), wanted, write=None)
+    built = Build(str(target), wanted).write(tmp_path / "built", 1)
+    assert second != first and Bundle(second).manifest == built.manifest
+    assert ensure_cached(str(target), wanted, write=None) == second
+
+
+def test_other_weights_are_built_and_share_only_what_is_equal(folder, target, draft):
+    alone, drafted = cached(target), Bundle(cached(target, draft=str(draft), k=(0, 1)))
+    smaller, layer = Bundle(cached(target, weights="int8")), "source/target/layer-000.safetensors"
+    assert drafted.spec.draft and (drafted.path / layer).samefile(alone / layer)
+    assert (smaller.path / layer).stat().st_size < (alone / layer).stat().st_size
+
+
+def test_what_a_back_end_derives_from_the_weights_is_shared_too(folder, target, monkeypatch):
+    monkeypatch.setattr(cpu, "derive", write_packed)  # as the cuda back end does
+    paths = [cached(target, weights="int8", batch=(size,)) for size in (1, 2)]
+    packed = [[*path.glob("derived/*/packed/*")] for path in paths]
+    assert packed[0] and {file.stat().st_nlink for files in packed for file in files} == {2}
+
+
+def test_where_links_cannot_be_made_each_bundle_is_built_whole(folder, target, monkeypatch):
+    def refuse(*_):
+        raise PermissionError
+
+    monkeypatch.setattr(Path, "hardlink_to", refuse)
+    first, second = cached(target), cached(target, max_context=48)
+    assert {*folder.glob("bundles/*")} == {first, second}
+    assert upkeep.own_size([second]) == upkeep.size([second])
+
+
+def test_prune_takes_nothing_of_the_users_from_a_folder_that_has_our_names(folder):
+    for name in ("gguf/llama.gguf", "tensorrt/engines/a.plan", "triton/repo/x", "verified/x"):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text("theirs")
+    before = {*folder.rglob("*")}
+    assert run("prune", "--older-than", 0) == "0.0 MB freed\n" and {*folder.rglob("*")} == before
+
+
 def test_a_damaged_file_is_not_shared(folder, target):
     shard = cached(target) / "source/target/embed.safetensors"
     shard.write_bytes(shard.read_bytes()[:-4] + b"\1\2\3\4")
@@ -64,7 +116,7 @@ def test_prune_takes_the_unused_the_damaged_and_the_outdated_and_nothing_else(
     old, damaged = (shutil.copytree(recent, recent.with_name(f"m-{d * 12}")) for d in "01")
     own = shutil.copytree(recent, recent.with_name("my-bundle"))
     (damaged / "manifest.json").unlink()
-    (compiled := folder / "triton/abc/kernel").parent.mkdir(parents=True)
+    (compiled := folder / "triton/0123456789abcdef/kernel").parent.mkdir(parents=True)
     compiled.write_text("x")
     for path in (old, own, compiled):
         age(path, 31)
@@ -88,4 +140,4 @@ def test_a_bundle_that_is_being_served_stays_and_counts_as_used(folder, target):
     run("prune")
     Bundle(path).verify()
     run("prune", "--older-than", 0)
-    assert upkeep.entries() == []
+    assert [*folder.glob("*/*")] == []

@@ -8,6 +8,8 @@ import click
 
 from graphs.build import upkeep
 from graphs.build.upkeep import Entry
+from graphs.bundle.inputs import read_inputs
+from graphs.checkpoints.hub import LOCAL
 from graphs.errors import UserError
 from graphs.host import cache_folder
 from tools.flags import option
@@ -45,8 +47,12 @@ def _describe(entry: Entry) -> str:
     if entry.bundle is None:
         return "an unfinished or damaged bundle" if entry.broken else "a later release's bundle"
     spec, backend = entry.bundle.spec, entry.bundle.manifest.source.backend
+    names = model_names(spec)
+    with contextlib.suppress(UserError):
+        for role, one in read_inputs(entry.bundle).items():
+            names[role] += "" if one.revision.startswith(LOCAL) else f" at {one.revision[:7]}"
     shape = f"{backend}, batch {spec.slots}, context {spec.max_context}"
-    return "\n".join([*model_names(spec).values(), shape])
+    return "\n".join([*names.values(), shape])
 
 
 @cache.command()
