@@ -4,11 +4,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from engine.api import Chunk, Completion, Engine
+    from engine.api import AsyncEngine, Chunk, Completion, Engine
     from engine.text.errors import RequestError
     from graphs.errors import UserError
 
-__all__ = ["Chunk", "Completion", "Engine", "RequestError", "UserError"]
+__all__ = ["AsyncEngine", "Chunk", "Completion", "Engine", "RequestError", "UserError"]
 
 
 def __getattr__(name: str) -> Any:

@@ -11,12 +11,13 @@ import click
 from click.core import ParameterSource
 from msgspec.structs import replace
 
+from engine.api.opening import open_bundle
 from engine.calibration import ensure_priors
 from engine.control.names import read_policy
 from engine.control.remote_records import RemoteDraft, RemoteMode
 from engine.core.messages import Limits, Start
 from engine.cores.supervisor import HANG_SECONDS
-from engine.early import early_start, may_start_early
+from engine.early import early_start
 from engine.proposers.remote.policy import require_use
 from engine.proposers.remote.wire import split_address
 from engine.release import store, versions
@@ -28,13 +29,9 @@ from engine.server import main as server
 from engine.server.access import API_KEY, OPERATOR_KEY, Keys, Listeners, read_key
 from engine.server.http.cors import read_origin
 from engine.server.log import JsonLines, LogFormat, Logging, LogLevel
-from graphs.build.builder import Build
-from graphs.build.cache import ensure_cached
-from graphs.build.options import BuildOptions, parse_options
 from graphs.build.prepared import is_prepared, prepare, retake_profile
 from graphs.build.upkeep import hold
-from graphs.bundle.source import Bundle, is_bundle
-from graphs.checkpoints.text_settings import read_chat_template, with_template
+from graphs.bundle.source import Bundle
 from graphs.errors import UserError, tell
 from tools.chat import chat
 from tools.config import config_flag
@@ -189,36 +186,12 @@ def _check_remote(address: str | None, proposer: str) -> None:
 
 
 def _open(start: Start, flags: dict[str, Any], preset: Path | None) -> Bundle:
-    """Only the front reads a chat template, so another needs no build."""
-    path, template = Path(start.bundle), flags.pop("chat_template")
-    if not is_bundle(path):
-        path = _build(start, parse_options(flags, preset))
-    elif given := [name for name, one in {**flags, "preset": preset}.items() if one is not None]:
-        flag = given[0].replace("_", "-")
-        raise UserError(f"--{flag} is a build option, and {path} is a bundle that is already built")
-    hold(path)
-    bundle = Bundle(path)
-    if template and bundle.is_release:
-        raise UserError("a release has its own chat template; give this one to `engine build`")
-    if template:
-        bundle.text = with_template(bundle.text, read_chat_template(Path(template)))
+    with show_progress() as progress:
+        bundle, loaded = open_bundle(start, flags, preset, progress)
+    if loaded:
+        _start_afresh()
+    hold(bundle.path)
     return bundle
-
-
-def _build(start: Start, options: BuildOptions) -> Path:
-    def write(planned: Build, path: Path) -> None:  # no weights have been downloaded yet
-        read_policy(start.policy, planned.spec, start.proposer, bool(start.remote))
-        planned.require_memory(start.kv_tokens)
-        with show_progress() as progress:
-            bundle = planned.write(
-                path, start.threads, progress, ensure_priors, may_start_early(start)
-            )
-        for line in planned.conversions:
-            click.echo(line, err=True)
-        if is_prepared(bundle, start.threads):  # or else no device was loaded here
-            _start_afresh()
-
-    return ensure_cached(start.bundle, options, write)
 
 
 def _make_ready(bundle: Bundle, start: Start) -> tuple[Start, Version]:
