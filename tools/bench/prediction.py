@@ -12,7 +12,7 @@ import click
 import msgspec
 from msgspec.structs import replace
 
-from engine.control.names import make_policy
+from engine.control.names import make_policy, read_policy
 from engine.core.loop import Core
 from engine.request import Submit
 from engine.text.prompts import Prompts
@@ -24,7 +24,7 @@ from graphs.runner import Runner
 from graphs.sampling import Sampling
 from tools.bench.prompts import OUR_PROMPTS, read_prompts
 from tools.cli import run
-from tools.flags import COUNT, bundle_argument, option, saves_report, threads_flag
+from tools.flags import COUNT, bundle_argument, list_option, option, saves_report, threads_flag
 from tools.progress import show_progress, track
 from tools.stats import Ratio, paired_ratio
 from tools.tables import model_names, print_table, ratio_text
@@ -139,14 +139,21 @@ def _workloads(bundle: Bundle, chats: int, chat_tokens: int) -> list[tuple[str, 
 @bundle_argument
 @option("--chats", COUNT, 12, "How many of the prompts of `engine bench`.")
 @option("--chat-tokens", COUNT, 64, "Of each of their answers.")
+@list_option("--k", "0,1,2,3,5", "Those of the bundle's depths that the controller may take.")
 @saves_report
 @threads_flag
-def main(bundle: Bundle, chats: int, chat_tokens: int, threads: int) -> dict[str, object]:
+def main(
+    bundle: Bundle, chats: int, chat_tokens: int, k: list[int], threads: int
+) -> dict[str, object]:
     """Race greedy requests with a prediction against the same without, one at a time."""
+    for depth in k:
+        read_policy(f"fixed:{depth}", bundle.spec)
+    spec = replace(bundle.spec, ks=tuple(sorted({0, *k})), trees=())
     workloads = _workloads(bundle, chats, chat_tokens)
     with show_progress() as progress, contextlib.ExitStack() as devices:
         prepared = prepare(bundle, threads, progress)
         runners = [prepared.load(bundle.spec.max_context) for _ in range(2)]
+        prepared = prepared._replace(recipe=prepared.recipe._replace(spec=spec))
         for runner in runners:
             devices.callback(runner.device.close)
         warm_up = [Submit(0, [1], Sampling(max_tokens=2))]
@@ -155,7 +162,7 @@ def main(bundle: Bundle, chats: int, chat_tokens: int, threads: int) -> dict[str
     rows = [[one.name, ratio_text(one.decoding), ratio_text(one.whole)] for one in races]
     print_table("Speed", ["", "decoding", "with the prompt"], rows)
     subject = {"models": model_names(bundle.spec), "machine": prepared.profile.machine}
-    return {"format_version": 1, **subject, "threads": threads, "races": races}
+    return {"format_version": 1, **subject, "threads": threads, "k": spec.ks, "races": races}
 
 
 if __name__ == "__main__":
