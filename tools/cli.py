@@ -14,6 +14,7 @@ from graphs.errors import UserError, tell
 _COMMANDS = (
     "build",
     "serve",
+    "batch",
     "draft-serve",
     "bench",
     "profile",

@@ -1,15 +1,18 @@
 """Progress on standard error: bars at a terminal, a line for each stage in a log."""
 
 import contextlib
-from collections.abc import Collection, Iterator
+import time
+from collections.abc import Callable, Collection, Iterator
 from typing import TypeVar
 
 import rich.progress as bars
 from rich.console import Console
 
 from graphs.backends import Progress
+from graphs.errors import tell
 
 Item = TypeVar("Item")
+_LOG_SECONDS = 30  # between two lines of a count
 
 
 @contextlib.contextmanager
@@ -37,6 +40,28 @@ def show_progress() -> Iterator[Progress]:
 
     with display if console.is_terminal else contextlib.nullcontext():
         yield progress
+
+
+@contextlib.contextmanager
+def show_count(stage: str, done: int, total: int) -> Iterator[Callable[[], None]]:
+    """For work of many steps, that may take hours. Yields the function that counts one."""
+    console, logged = Console(stderr=True), -float(_LOG_SECONDS)
+    columns = (bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeRemainingColumn())
+    display = bars.Progress(stage, *columns, console=console, refresh_per_second=2)
+    task = display.add_task(stage, completed=done, total=total)
+
+    def advance(steps: int = 1) -> None:
+        nonlocal done, logged
+        done += steps
+        if console.is_terminal:
+            display.update(task, completed=done)
+        elif time.monotonic() >= logged + _LOG_SECONDS:
+            logged = time.monotonic()
+            tell(f"{stage}: {done:,} of {total:,}")
+
+    with display if console.is_terminal else contextlib.nullcontext():
+        advance(0)
+        yield advance
 
 
 def track(items: Collection[Item], stage: str, progress: Progress) -> Iterator[Item]:

@@ -1,0 +1,1 @@
+"""`engine batch`: OpenAI's batch files, and the answering of one into the other."""
