@@ -195,9 +195,26 @@ def plan_cells(spec: Spec, pool: int, reach: int) -> Iterator[Cells]:
         yield Cells(short, _thin(spec, short), long)
 
 
+def _work(program: Bucket | Chunk, cell: Cell) -> dict[str, float]:
+    """How much of each kind a cell has. The price of a row changes with how many there are."""
+    rows, tokens = cell.rows, cell.tokens
+    if isinstance(program, Chunk) and program.role == "draft":
+        return {"draft passes": 1, "draft rows": rows, "draft attention": rows * tokens}
+    work: dict[str, float] = {"passes": 1, "rows": rows}
+    work |= {f"rows up to {most}": min(rows, most) for most in (4, 8, 16, 64)}
+    if isinstance(program, Chunk):
+        return work | {"prompt rows": rows, "prompt attention": rows * tokens}
+    lanes = min(program.batch, rows - program.k * (1 + program.tree))
+    steps = program.k * program.drafted
+    work |= {"KV": tokens, "attention": tokens * rows / lanes}
+    return work | {"steps": steps, "step rows": steps * lanes, "step KV": steps * tokens}
+
+
 def fit_costs(spec: Spec, cells: list[Cell]) -> dict[str, Cost]:
     experts = spec.target.architecture.experts
-    costs = surface.fit(cells, experts[0].missed if experts else 1.0)
+    programs = {program.name: program for program in _programs(spec)}
+    work = [_work(programs[cell.program], cell) for cell in cells]
+    costs = surface.fit(cells, experts[0].missed if experts else 1.0, work)
     for bucket in spec.buckets:
         # A cell stops short of its pages' end by the round's own rows. The support need not.
         cost = costs[bucket.name]

@@ -1,6 +1,7 @@
 """What a profile says: the measured times, and the cost of each program as fitted to them."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -8,6 +9,7 @@ import numpy as np
 from msgspec.structs import replace
 
 LEAST_NOISE = 0.01  # no timer is trusted further than this
+_MOST_PULL = 2.5  # how far the other cells may move one, in its standard errors
 
 
 class Shape(NamedTuple):
@@ -79,9 +81,17 @@ def summarise(samples_ms: list[float]) -> Timing:
     return Timing(p50, p95, p99, min(samples_ms), max(samples_ms), len(samples_ms))
 
 
-def fit(cells: list[Cell], missed: float = 1.0) -> dict[str, Cost]:
-    """Each program's first cell is full and short. Its others have fewer rows or more tokens."""
-    points = list(zip(cells, _steady_ms(cells), strict=True))
+def fit(
+    cells: list[Cell], missed: float = 1.0, work: Sequence[dict[str, float]] = ()
+) -> dict[str, Cost]:
+    """Each program's first cell is full and short. Its others have fewer rows or more tokens.
+
+    `work` has each cell's amount of every kind of work, whose prices all programs roughly share.
+    """
+    times, error = _steady_ms(cells)
+    if work:
+        times = _pooled(times, error, work)
+    points = list(zip(cells, times.tolist(), strict=True))
     experts_ms = _experts_ms(points, missed) if missed < 1 else 0.0
     found: dict[str, list[tuple[Cell, float]]] = defaultdict(list)
     for cell, ms in points:
@@ -106,8 +116,8 @@ def _experts_ms(points: list[tuple[Cell, float]], missed: float) -> float:
     return float(np.clip(fitted, 0, 0.95 * min(ms / (1 - missed**c.rows) for c, ms in targets)))
 
 
-def _steady_ms(cells: list[Cell]) -> list[float]:
-    """Each cell's usual time, from few samples on a machine that others may disturb.
+def _steady_ms(cells: list[Cell]) -> tuple[np.ndarray, float]:
+    """Each cell's usual time, from few and disturbed samples; and the standard error of its log.
 
     A slow minute slows all cells of its block, so each block's own speed is taken out. What is left
     only ever adds time, so cells are compared by their faster half, and then all scaled alike.
@@ -115,8 +125,27 @@ def _steady_ms(cells: list[Cell]) -> list[float]:
     logs = np.log([cell.samples_ms for cell in cells])
     levelled = logs - np.median(logs - np.median(logs, axis=1, keepdims=True), axis=0)
     fast = np.sort(levelled, axis=1)[:, : (logs.shape[1] + 1) // 2].mean(axis=1)
-    steady: list[float] = np.exp(fast + np.median(logs - fast[:, None])).tolist()
-    return steady
+    # Half of the differences between two normal samples are within 0.954 standard deviations.
+    apart = np.abs(levelled - np.roll(levelled, 1, axis=1))
+    error = float(np.median(apart) / 0.954 / np.sqrt(logs.shape[1]))
+    return np.exp(fast + np.median(logs - fast[:, None])), error
+
+
+def _pooled(times: np.ndarray, error: float, work: Sequence[dict[str, float]]) -> np.ndarray:
+    """Draws each time towards one fit to all, as far as noise can explain how they differ from it.
+
+    Alone, a noisy cell makes its program look a tenth cheaper or dearer than its neighbours.
+    """
+    kinds = sorted(set().union(*work))
+    relative = np.array([[one.get(kind, 0) for kind in kinds] for one in work]) / times[:, None]
+    prices, _, rank, _ = np.linalg.lstsq(relative, np.ones(len(times)), rcond=None)
+    if not error or len(times) < 2 * rank:
+        return times
+    pulls = relative @ prices - 1
+    share = error**2 / max(pulls @ pulls / (len(times) - rank), error**2)
+    most = _MOST_PULL * error
+    pooled: np.ndarray = times * (1 + np.clip(share * pulls, -most, most))
+    return pooled
 
 
 def _plane(points: list[tuple[Cell, float]]) -> Cost:

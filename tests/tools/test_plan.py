@@ -13,6 +13,7 @@ from msgspec.structs import asdict, replace
 
 from engine.request import Submit
 from graphs.backends import no_progress
+from graphs.build import profiler
 from graphs.build.prepared import is_prepared, prepare
 from graphs.bundle import surface
 from graphs.bundle.source import Bundle
@@ -56,6 +57,27 @@ def test_a_fit_finds_the_plane_though_one_block_was_slow_and_one_sample_wild():
     cost = surface.fit([cell(8, 200), cell(4, 100, wild=3), cell(8, 4000)])["round"]
     assert (cost.base_ms, cost.row_ms, cost.token_ms) == pytest.approx((10, 2, 0.01))
     assert cost.reach == 4000 and cost.ms(1, 0) == cost.ms(4, 0)
+
+
+def fitted_over_true(noise, odd=1):
+    """For each cell of a made-up machine, on which one program takes `odd` times its due."""
+    spec, random, cells, truth = simulated.SPEC, np.random.default_rng(0), [], []
+    for own in profiler.plan_cells(spec, 4096, 4096):
+        for trial in own.all:
+            ms = simulated.surface().costs[trial.program.name].ms(*trial.shape[1:])
+            truth.append(ms * (odd if trial.program.name == "draft-b4-k2" else 1))
+            samples = truth[-1] * np.exp(random.normal(0, noise, 3))
+            cells.append(profiler.cell_of(trial, [(ms, 0) for ms in samples]))
+    costs = profiler.fit_costs(spec, cells)
+    return np.array([costs[c.program].ms(c.rows, c.tokens) for c in cells]) / truth
+
+
+def test_programs_that_do_the_same_work_average_out_each_others_noise():
+    assert fitted_over_true(noise=0.12).std() < 0.04  # a cell alone is off by 0.08
+
+
+def test_a_program_that_is_really_slow_is_not_averaged_away():
+    assert fitted_over_true(noise=0.01, odd=1.5) == pytest.approx(1, abs=0.03)
 
 
 def test_a_fit_finds_what_experts_cost_and_prices_a_row_by_those_that_it_adds():
