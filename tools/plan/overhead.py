@@ -61,7 +61,7 @@ class Report(msgspec.Struct):
 
 def _server(case: Case, longest: int) -> Server:
     """Shaped like a GPU on which drafts pay at every batch size, so that every path is busy."""
-    batches = tuple(size for size in (1, 2, 4, 8, 16, 32, 64) if size <= case.batch)
+    batches = tuple(2**power for power in range((case.batch - 1).bit_length() + 1))
     spec: Spec = make_spec(TINY, TINY, "bf16", batches, (0, 1, 2, 3, 5), (64, 2048), longest)
     costs = {b.name: Cost(5 + 0.5 * b.k * b.drafted, 0.005, 0, 2**30) for b in spec.buckets}
     costs |= {chunk.name: Cost(1, 0.001, 0, 2**30) for chunk in spec.chunks}
@@ -132,19 +132,21 @@ def measure(cases: list[Case], turns: int, rounds: int) -> list[Figure]:
 @click.command()
 @option("--turns", click.IntRange(1, 100), 15)
 @option("--rounds", click.IntRange(1, 10_000), 128, "In each turn.")
+@option("--batch", click.IntRange(1, 256), help="Only this size, at a short context.")
 @saves_report
-def main(turns: int, rounds: int) -> Report:
+def main(turns: int, rounds: int, batch: int | None) -> Report:
     """Measure the host's CPU time a round, by batch size, context and length of the queue."""
-    figures = measure(CASES, turns, rounds)
+    cases = [Case(batch, 256, 0)] if batch else CASES
+    figures = measure(cases, turns, rounds)
     rows = [
         [
             f"batch {case.batch}, context {case.context:,}, {case.queued:,} queued",
             *(
                 f"{one.median_us:.0f} ({one.least_us:.0f} to {one.most_us:.0f})"
-                for one in figures[index :: len(CASES)]
+                for one in figures[index :: len(cases)]
             ),
         ]
-        for index, case in enumerate(CASES)
+        for index, case in enumerate(cases)
     ]
     print_table("Host CPU time, microseconds a round", ["", *POLICIES], rows)
     return Report(FORMAT_VERSION, host.processor(), figures)
