@@ -54,6 +54,12 @@ class Constraint(Protocol):
 class Sequence:
     """Tokens, and the pages that hold their KV."""
 
+    # A round reads every request, and fields in the object itself are fewer misses of the cache.
+    __slots__ = (
+        *("length", "limit", "tokens", "slot", "room", "target_length", "draft_length"),
+        *("cached_tokens", "pages", "digests", "mapped"),
+    )
+
     def __init__(self, tokens: list[int], limit: int) -> None:
         self.limit = limit  # the greatest length
 
@@ -74,6 +80,12 @@ class Sequence:
 
 class Request(Sequence):
     """One object from arrival to end. Preemption takes its slot and pages, and leaves the rest."""
+
+    __slots__ = (
+        *("key", "generation", "ahead", "drafting", "rounds", "reports", "speculate", "followed"),
+        *("prompt_length", "sampling", "priority", "rank", "script", "constraint", "prediction"),
+        *("preempted", "finished"),
+    )
 
     def __init__(
         self,

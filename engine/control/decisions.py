@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-from engine.control.proposer import LEFT_OUT, Limits, Proposal, Proposer
+from engine.control.proposer import Limits, Proposal, Proposer
 from engine.request import Request
 from graphs.program.buckets import Bucket
 
@@ -32,8 +32,7 @@ class Action:
         self.needs_published = bool(proposer and proposer.needs_published)
 
     def propose(self, requests: list[Request]) -> Proposal:
-        if self.proposer is None:
-            return Proposal([LEFT_OUT] * len(requests), None)
+        assert self.proposer
         proposal = self.proposer.propose(requests, self.k, self.limits)
         return self.lender.restrict(requests, proposal) if self.lender else proposal
 

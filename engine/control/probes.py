@@ -53,7 +53,7 @@ class Probes:
 
     def is_due(self, ready: list[Request]) -> bool:
         """Once in each plain round: whether a probe may go on, or it is time to look for one."""
-        if not (self._credit_ms > 0 and self._subject in ready):
+        if not (self._subject and self._credit_ms > 0 and self._subject in ready):
             self._subject = None
         self._wait -= 1
         return self._subject is not None or self._wait <= 0

@@ -31,6 +31,12 @@ _FIELDS = word_offsets(RESULT)
 # Reads results: each one's fields, and its tokens as bytes for `_TOKENS`.
 _RESULTS = struct.Struct(f"{_FIELDS['tokens']}i{RESULT['tokens'].itemsize}s").iter_unpack
 _TOKENS = [struct.Struct(f"{count}i").unpack_from for count in range(MAX_K + 2)]
+# Reads only what a lane with no drafts has to tell, which ends with its one token.
+_PLAIN = ("slot", "generation", "status", "length", "target_length", "draft_length", "checksum")
+_PLAIN_RESULTS = struct.Struct(
+    "".join("i" if name in _PLAIN else "4x" for name in _FIELDS if name != "tokens")
+    + f"i{RESULT['tokens'].itemsize - 4}x"
+).iter_unpack
 _ENOUGH_ROWS = 2**30
 _TURNAROUNDS = 7  # the median of so many passes over those in which the core was idle
 
@@ -48,6 +54,14 @@ class Lanes(msgspec.Struct, frozen=True, gc=False):
     depths: list[int]
     deepest: int
     tokens: int  # behind all of them
+
+    def only(self, places: list[int]) -> "Lanes":
+        return replace(
+            self,
+            requests=[self.requests[at] for at in places],
+            generations=[self.generations[at] for at in places],
+            depths=[self.depths[at] for at in places],
+        )
 
 
 class InFlight(msgspec.Struct, frozen=True, gc=False):
@@ -73,6 +87,7 @@ class Rounds:
         self._plans = {batch: plan[:batch] for batch in self._spec.batches}
         self._bytes, self._padding = plan.view(np.uint8).data, plan.tobytes()
         self._records = [_drafted_lanes(slot) for slot in range(self._spec.slots)]
+        self._left_out = [own[LEFT_OUT] for own in self._records]
         self._trees = {tree._replace(tree=False): tree for tree in self._spec.tree_buckets}
         self._generations = itertools.count()
         self._reporting: set[Request] = set()  # those on the device that want logprobs
@@ -115,8 +130,9 @@ class Rounds:
         masks: list[np.ndarray] = []
         lanes = drafts = steps = 0
         for action, requests in shares:
-            proposal = action.propose(requests)
-            if proposal.drafts is None:
+            if action.proposer is None:
+                own = self._write_plain(action, requests, lanes * _LANE)
+            elif (proposal := action.propose(requests)).drafts is None:
                 own = self._write_drafted(action, requests, proposal.depths, lanes * _LANE)
                 steps = own.deepest if own.deepest > steps else steps
                 if proposal.masks:
@@ -148,12 +164,17 @@ class Rounds:
     def publish(self, flight: InFlight, events: list[Emitted]) -> Observation:
         """Waits for the launch. Each request takes all of its result, or none of it."""
         launched, counters, earlier = flight.launched, self._counters, len(events)
-        results = _RESULTS(launched.results().tobytes())
+        data, decoding = launched.results().tobytes(), flight.decoding
         logprobs = launched.logprobs() if launched.logprobs else None
         before, self._published = self._published, self._clock()
         verdicts: list[Verdicts] = []
         deepest, tokens, leaves = 0, 0, counters.leaves
-        for lanes in flight.decoding:
+        if decoding[0].action.proposer is None:
+            plain, *decoding = decoding
+            data = self._take_plain(plain, data, launched.checksums, logprobs, events)
+            tokens += plain.tokens
+        results = _RESULTS(data)
+        for lanes in decoding:
             take = self._take_lent if lanes.action.lender else self._take_lanes
             judged, packed = take(lanes, results, launched.checksums, logprobs, events)
             tokens += lanes.tokens
@@ -173,7 +194,20 @@ class Rounds:
         leaves = counters.leaves - leaves
         return Observation(flight.epoch, flight.bucket, flight.rows, tokens, ms, verdicts, leaves)
 
-    # These two loops run for every lane of every round, so each does all of its lane's work.
+    # These loops run for every lane of every round, so each does all of its lane's work.
+
+    def _write_plain(self, action: Action, requests: list[Request], at: int) -> Lanes:
+        """Lanes that nobody drafts for, as most are on a full device."""
+        left_out, generations, tokens, planned = self._left_out, [], 0, []
+        for request in requests:
+            generations.append(request.generation or self._load(request))
+            tokens += (length := request.length)
+            if length + (ahead := request.ahead) >= request.room:
+                self._pages.make_room(request, ahead, 0)
+            planned.append(left_out[request.slot])
+            request.ahead, request.drafting = ahead + 1, False
+        self._bytes[at : at + len(planned) * _LANE] = b"".join(planned)
+        return Lanes(action, requests, generations, [0] * len(requests), 0, tokens)
 
     def _write_drafted(
         self, action: Action, requests: list[Request], wanted: list[int], at: int
@@ -259,6 +293,41 @@ class Rounds:
         self._counters.prefills += 1
         bucket = self._spec.mixed(sum(piece.rows for piece in pieces.values()), steps > 0)
         return bucket, reading, {at: pieces[one] for at, one in enumerate(order) if one in pieces}
+
+    def _take_plain(
+        self,
+        lanes: Lanes,
+        data: bytes,
+        checksums: list[int],
+        logprobs: np.ndarray | None,
+        events: list[Emitted],
+    ) -> bytes:
+        """Takes those that just gain a token, and hands on the others. Returns later results."""
+        advance, others, size = self._pages.advance, list[int](), RESULT.itemsize
+        planned = zip(lanes.requests, lanes.generations, _PLAIN_RESULTS(data), strict=False)
+        before = len(events)
+        for request, launched_as, result in planned:
+            slot, generation, status, length, target, draft, checksum, token = result
+            if (
+                status
+                or request.reports
+                or not request.generation == generation == launched_as
+                or length != request.length + 1
+                or checksum != checksums[slot]
+            ):
+                others.append(len(events) - before + len(others))  # its place
+                continue
+            request.tokens.append(token)
+            request.length = length
+            request.rounds += 1
+            request.ahead -= 1
+            advance(request, target, draft)
+            events.append(Emitted(request.key, [token], 0, 0, 0, None, request.cached_tokens))
+        self._scheduler.served += len(events) - before
+        if others:
+            results = _RESULTS(b"".join([data[at * size : (at + 1) * size] for at in others]))
+            self._take_lanes(lanes.only(others), results, checksums, logprobs, events)
+        return data[len(lanes.requests) * size :]
 
     def _take_lanes(
         self,
