@@ -50,7 +50,7 @@ class Pace(NamedTuple):
     tokens: int
 
 
-PACES = [Pace(256, 12_500, 512), Pace(1, 1_250, 2_000)]
+PACES = [Pace(256, 13_000, 512), Pace(1, 1_300, 2_000)]
 
 
 def _cpu_seconds(server: Child) -> float:
