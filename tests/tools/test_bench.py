@@ -1,5 +1,7 @@
 import json
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from engine.text.prompts import Prompts
@@ -10,8 +12,9 @@ from graphs.sampling import Sampling
 from tests.driving import engine, make_core
 from tests.tools.clock import StepClock
 from tools.bench.arms import Arm, MeteredCore, interleave
+from tools.bench.display import headline
 from tools.bench.prompts import OUR_PROMPTS, read_prompts
-from tools.bench.report import decode_speed, summarise
+from tools.bench.report import decode_speed, judge, lead_over, summarise
 from tools.load.generator import Job, Outcome, run_load
 from tools.stats import paired_ratio
 
@@ -47,6 +50,45 @@ def test_a_ratio_pairs_blocks_so_that_the_machines_swings_cancel():
     assert (ratio.value, ratio.low, ratio.high) == pytest.approx((2, 2, 2))
     ratio = paired_ratio([(10, 1)] * 4, [(10, 1), (10, 3)] * 2)
     assert ratio.low < ratio.value == 2 < ratio.high
+
+
+def timed_arm(name, seconds, concurrency=2):
+    arm = Arm(name, concurrency, None)
+    arm.blocks = [SimpleNamespace(useful_tokens=10, seconds=one, outcomes=[]) for one in seconds]
+    return arm
+
+
+@pytest.mark.parametrize(
+    ("seconds", "said"),
+    [
+        (
+            {"off": [2, 4] * 3, "a": [1, 2] * 3},
+            "a won with 6.7 tokens/s of goodput, 2.00 times off (95%: 2.00 to 2.00), beyond the",
+        ),
+        ({"off": [1] * 6, "a": [2] * 6}, "off won with 10.0 tokens/s of goodput, 2.00 times a ("),
+        ({"off": [1, 2] * 3, "a": [1.9, 1] * 3}, "no clear winner; a led"),
+        ({"off": [9] * 6, "a": [1, 2] * 3, "b": [1.9, 1] * 3}, "within the noise; and 6.21 times"),
+        ({"off": [2, 2], "a": [1, 1]}, "2.00 times off, but 2 blocks are too few to tell"),
+        ({"off": [2], "a": [1]}, "1 block is too few"),
+        ({"off": [2]}, "off made 5.0 tokens/s of goodput, with nothing to compare it with."),
+    ],
+)
+def test_the_headline_says_what_won_by_how_much_and_whether_it_is_noise(seconds, said):
+    arms = [timed_arm(*arm) for arm in seconds.items()]
+    assert said in headline(judge(arms, arms[0]))
+
+
+def test_answers_too_short_to_time_have_no_winner():
+    arms = [timed_arm(name, [1], concurrency=1) for name in "ab"]
+    assert "raise --max-tokens" in headline(judge(arms, arms[0]))
+
+
+def test_equal_arms_are_seldom_said_to_differ(monkeypatch):
+    monkeypatch.setattr("tools.stats._RATIO_DRAWS", 100)
+    trials = np.random.default_rng(0).lognormal(0, 0.2, (300, 2, 5))
+    leads = [lead_over("b", *([(10, one) for one in arm] for arm in arms)) for arms in trials]
+    by_interval = sum(lead.ratio.low > 1 for lead in leads)
+    assert sum(lead.beyond_noise for lead in leads) <= 0.04 * 300 < by_interval
 
 
 def test_arms_take_turns_and_take_turns_to_go_first(monkeypatch):
@@ -90,4 +132,7 @@ def test_bench_reports_each_policy_at_each_concurrency(bundle, tmp_path):
     assert found == [("off", 1, 2), ("fixed:3", 1, 2), ("off", 4, 8), ("fixed:3", 4, 8)]
     assert all(arm["same_tokens"] and arm["gb_per_s"] > 0 for arm in arms)
     assert arms[0]["acceptance_by_depth"][0] is None and arms[1]["acceptance_by_depth"][0] > 0
+    first, second = run.stdout.splitlines()[:2]
+    assert first.startswith("One request: ") and second.startswith("4 requests at once: ")
+    assert " times " in first and "noise" in first
     assert "TTFT" in run.stdout and "fixed:3" in run.stdout

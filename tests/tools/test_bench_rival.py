@@ -1,6 +1,7 @@
 """`engine bench --against`, on a made-up server, and `--html`."""
 
 import base64
+import html
 import itertools
 import json
 import re
@@ -143,6 +144,8 @@ def test_bench_races_a_server_and_its_page_keeps_names_as_text(bundle, server, t
     assert ratio["low"] <= ratio["value"] <= ratio["high"] and theirs["tokens"] == 16
     speeds = ours["goodput_tokens_per_s"], theirs["goodput_tokens_per_s"]
     assert ratio["value"] == pytest.approx(speeds[0] / speeds[1])
+    first = page.partition("</style>")[2].strip().splitlines()[0]
+    assert html.unescape(first) == f'<p class="verdict plain">{run.stdout.splitlines()[0]}</p>'
     assert f"over {name}" in run.stdout and "over &lt;b&gt;$x^$&amp;" in page
     assert not re.search("<[biu]>|<script|https?:", page)
     chart = base64.b64decode(re.search('base64,([^"]*)', page)[1])

@@ -1,9 +1,32 @@
-"""A benchmark's report as tables."""
+"""A benchmark's report as headlines and tables."""
 
 from collections.abc import Iterator
 
-from tools.bench.report import ArmReport, Figures, Ratios, Report
+from tools.bench.report import ArmReport, Figures, Lead, Ratios, Report, Verdict
 from tools.tables import Table, number_text, ratio_text, spread_text
+
+
+def headline(verdict: Verdict) -> str:
+    """What won, by how much, and whether that is beyond the noise."""
+    alone, name, leads = verdict.concurrency == 1, verdict.fastest, verdict.leads
+    load = "One request" if alone else f"{verdict.concurrency} requests at once"
+    if verdict.tokens_per_s is None:
+        return f"{load}: no answer was long enough to time; raise --max-tokens."
+    speed = f"{verdict.tokens_per_s:,.1f} tokens/s of {'decode' if alone else 'goodput'}"
+    if not leads:
+        return f"{load}: {name} made {speed}, with nothing to compare it with."
+    outcome = f"{name} won" if leads[0].beyond_noise else f"no clear winner; {name} led"
+    return f"{load}: {outcome} with {speed}, {'; and '.join(map(_lead_text, leads))}."
+
+
+def _lead_text(lead: Lead) -> str:
+    ratio = lead.ratio
+    text = f"{ratio.value:.2f} times {lead.over}"
+    if ratio.low and (lead.beyond_noise or ratio.low <= 1):
+        side = "beyond" if lead.beyond_noise else "within"
+        return f"{text} (95%: {ratio.low:.2f} to {ratio.high:.2f}), {side} the noise"
+    blocks = "1 block is" if lead.blocks == 1 else f"{lead.blocks} blocks are"
+    return f"{text}, but {blocks} too few to tell that from noise (raise --repeats)"
 
 
 def columns_by_concurrency(report: Report) -> dict[int, list[Figures]]:

@@ -9,9 +9,10 @@ import numpy as np
 from graphs.storage import read_record
 from tools.bench.arms import Arm, MeteredCore
 from tools.load.generator import Outcome
-from tools.stats import Percentiles, Ratio, Totals, paired_ratio, percentiles_ms
+from tools.stats import Bootstrap, Percentiles, Ratio, Totals, paired_ratio, percentiles_ms
 
 FORMAT_VERSION = 2
+_LEAST_BLOCKS = 4  # from which anything is said of the noise
 
 
 class Ratios(msgspec.Struct):
@@ -48,6 +49,22 @@ class ArmReport(Figures):
     prompt_tokens: int | None = None  # earlier reports lack it
 
 
+class Lead(msgspec.Struct):
+    over: str
+    ratio: Ratio
+    blocks: int
+    beyond_noise: bool
+
+
+class Verdict(msgspec.Struct):
+    """The fastest arm at one concurrency: by decode for one request, and else by goodput."""
+
+    concurrency: int
+    fastest: str
+    tokens_per_s: float | None
+    leads: list[Lead]  # over the runner-up, and then over the baseline
+
+
 class Report(msgspec.Struct):
     format_version: int
     bundle: str
@@ -60,6 +77,7 @@ class Report(msgspec.Struct):
     temperature: float
     arms: list[ArmReport]
     rivals: list[Figures]
+    verdicts: list[Verdict] = []
 
 
 def read_report(path: Path) -> Report:
@@ -83,12 +101,38 @@ def times_per_token(outcomes: Sequence[Outcome]) -> list[float]:
     return [one.decode_seconds / one.decoded for one in outcomes if one.decoded]
 
 
+def _decode_blocks(arm: Arm) -> list[Totals]:
+    return [_decode_totals(one.outcomes) for one in arm.blocks]
+
+
+def _goodput_blocks(arm: Arm) -> list[Totals]:
+    return [(one.useful_tokens, one.seconds) for one in arm.blocks]
+
+
 def compare(ours: Arm, theirs: Arm) -> Ratios:
-    arms = (ours.blocks, theirs.blocks)
-    return Ratios(
-        paired_ratio(*([_decode_totals(one.outcomes) for one in blocks] for blocks in arms)),
-        paired_ratio(*([(one.useful_tokens, one.seconds) for one in blocks] for blocks in arms)),
-    )
+    kinds = (_decode_blocks, _goodput_blocks)
+    return Ratios(*(paired_ratio(blocks(ours), blocks(theirs)) for blocks in kinds))
+
+
+def judge(arms: Sequence[Arm], baseline: Arm) -> Verdict:
+    concurrency = baseline.concurrency
+    blocks_of = _decode_blocks if concurrency == 1 else _goodput_blocks
+    blocks = {arm.name: blocks_of(arm) for arm in arms}
+    speeds = {name: _over(*np.sum(totals, axis=0).tolist()) for name, totals in blocks.items()}
+    fastest, *rest = sorted(speeds, key=lambda name: -(speeds[name] or 0))
+    others = dict.fromkeys(name for name in (*rest[:1], baseline.name) if name != fastest)
+    leads = (lead_over(name, blocks[fastest], blocks[name]) for name in others)
+    return Verdict(concurrency, fastest, speeds[fastest], [*filter(None, leads)])
+
+
+def lead_over(name: str, ours: Sequence[Totals], theirs: Sequence[Totals]) -> Lead | None:
+    """With few blocks the ratio's own interval is too narrow, so a studentised one must agree."""
+    if (ratio := paired_ratio(ours, theirs)) is None:
+        return None
+    pairs = [(*one, *other) for one, other in zip(ours, theirs, strict=True) if all(one + other)]
+    logs = np.log(pairs) @ [1, -1, -1, 1]  # of each block's ratio
+    clear = ratio.low is not None and ratio.low > 1 and Bootstrap(logs).lower_bound(0.025) > 0
+    return Lead(name, ratio, len(pairs), clear and len(pairs) >= _LEAST_BLOCKS)
 
 
 def figures_of(arm: Arm) -> Figures:

@@ -12,9 +12,18 @@ from graphs.bundle.source import Bundle
 from graphs.sampling import Sampling
 from graphs.storage import write_whole
 from tools.bench.arms import Arm, MeteredCore, interleave, new_core
-from tools.bench.display import tables
+from tools.bench.display import headline, tables
 from tools.bench.prompts import Workload, seeded_jobs, workload_flags
-from tools.bench.report import FORMAT_VERSION, ArmReport, Figures, Report, figures_of, summarise
+from tools.bench.report import (
+    FORMAT_VERSION,
+    ArmReport,
+    Figures,
+    Report,
+    Verdict,
+    figures_of,
+    judge,
+    summarise,
+)
 from tools.bench.rival import Rival
 from tools.flags import (
     COUNT,
@@ -78,6 +87,7 @@ def bench(
 
     reports: list[ArmReport] = []
     rival_reports: list[Figures] = []
+    verdicts: list[Verdict] = []
     with show_progress() as progress:
         retake_profile(bundle, threads, progress)
         prepared = prepare(bundle, threads, progress)
@@ -97,6 +107,7 @@ def bench(
                 baseline = next((arm for arm in arms if arm.name == "off"), arms[0])
                 reports += [summarise(arm, baseline, bandwidths, rivals) for arm in arms]
                 rival_reports += map(figures_of, rivals)
+                verdicts.append(judge([*arms, *rivals], baseline))
     report = Report(
         format_version=FORMAT_VERSION,
         bundle=bundle.manifest.id,
@@ -109,14 +120,17 @@ def bench(
         temperature=temperature,
         arms=reports,
         rivals=rival_reports,
+        verdicts=verdicts,
     )
-    shown = [*tables(report)]
+    shown, headlines = [*tables(report)], [*map(headline, verdicts)]
+    click.echo("\n".join(headlines) + "\n")
     for table in shown:
         print_table(*table)
     if html_path:
         from tools.bench.chart import draw  # matplotlib is slow to import
 
-        page = render("bench/report.html", {"speeds": draw([report])}, report=report, tables=shown)
+        charts = {"speeds": draw([report])}
+        page = render("bench/report.html", charts, report=report, headlines=headlines, tables=shown)
         write_whole(html_path, page)
     return report
 
