@@ -35,6 +35,7 @@ class Point(msgspec.Struct, frozen=True):
     pages_cached: float
     resident_bytes: int | None  # of the core, on the host
     seconds: float = 0.0  # that the window lasted. The rest are its part of `Stats`' counters
+    rounds: int = 0
     timed_ms: float = 0.0
     plain_ms: float = 0.0
     reached_by_depth: list[int] = []
@@ -76,6 +77,7 @@ def point(release: str, epoch: int, window: Window) -> Point:
         pages_cached=pages.cached / pages.total,
         resident_bytes=resident,
         seconds=seconds,
+        rounds=rounds,
         timed_ms=after.timed_ms - before.timed_ms,
         plain_ms=after.plain_ms - before.plain_ms,
         reached_by_depth=[*map(sub, after.reached_by_depth, before.reached_by_depth)],

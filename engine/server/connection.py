@@ -199,6 +199,7 @@ class Connection:
         try:
             await self._begin(protocol.parse_chat, number, line, partial(self._on_chat, reply))
         except RequestError as error:
+            self._generator.metrics.failed(error.code)
             self._chat.answer(reply, f"error: {error}", done=True)
             self._log.write({"line": number, "client": self._channel.client}, error=error)
 

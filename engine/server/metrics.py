@@ -22,6 +22,7 @@ from engine.control.decisions import Decision
 from engine.control.remote_records import RemoteStats
 from engine.core.messages import AskDecisions, AskStats, Emitted, Stats
 from engine.cores.routing import Cores
+from engine.server.recent import Recent, Timing
 from engine.text.answer import Answer
 from engine.text.errors import RequestError
 from graphs.bundle.source import Bundle
@@ -70,6 +71,7 @@ class Metrics:
         self._gap = _Gaps()
         self._whole = latency("e2e_request_latency", "From arrival to the end")
         self._lanes: Tally[tuple[int, int]] = Tally()  # by drafts made and accepted
+        self.recent = Recent()
         self._asked: list[Metric] = []
         self._decision: Decision | None = None
         self._asking: asyncio.Task[None] | None = None
@@ -90,6 +92,7 @@ class Metrics:
     def answered(
         self, answer: Answer, ttft_ms: float | None, tpot_ms: float | None, total_ms: float
     ) -> None:
+        self.recent.ended(Timing(ttft_ms, tpot_ms), answer.finish_reason == "cancelled")
         self._answers.labels(answer.finish_reason).inc()
         self._prompt.inc(answer.prompt_tokens)
         self._cached.inc(answer.cached_tokens)
@@ -102,6 +105,7 @@ class Metrics:
                 self._each.observe(tpot_ms / 1000)
 
     def failed(self, code: str) -> None:
+        self.recent.failed(code)
         self._errors.labels(code).inc()
 
     async def scrape(self, core: Cores) -> bytes:
@@ -134,7 +138,7 @@ class Metrics:
         return [self._gap.metric(), *self._asked, *self.extra()]
 
     def _drafting(self, deepest: int) -> Iterator[Metric]:
-        """Named and meant as in vLLM, so that its dashboards carry over."""
+        """Meant as in vLLM, and named so but for the prefix."""
         lanes, name = self._lanes.items(), "spec_decode_num_"
         drafted, accepted = (sum(n * lane[side] for lane, n in lanes) for side in (0, 1))
         places = {at: sum(n for (_, kept), n in lanes if kept > at) for at in range(deepest)}

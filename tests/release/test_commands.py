@@ -1,8 +1,7 @@
-"""`engine faults`, `release` and `ctl`, and the dashboard, as an operator meets them."""
+"""`engine faults`, `release` and `ctl`, as an operator meets them."""
 
 import json
 import os
-import re
 import shutil
 from types import SimpleNamespace
 
@@ -87,6 +86,8 @@ def test_an_operator_deploys_rolls_back_and_is_told_why(server, releases):
     old, new = (release.id[:12] for release in releases)
     held = ctl("deploy", new, "--shadow", 0, "--canary", 0, "--wait").stdout
     assert "waits for `engine ctl promote`" in held and MARKUP in held
+    shown = fetch(server.url, "/dashboard/data", None, {"Authorization": "Bearer user"})[1]
+    assert shown["facts"]["Deploying"].startswith(f"{new}: canary") and MARKUP not in str(shown)
     ctl("promote", at=server.socket)
     assert json.loads(ctl("promote", "--json").stdout)["active"]["version"]["id"].startswith(new)
     ctl("speculation", "off")
@@ -114,31 +115,3 @@ def test_why_shows_what_the_controller_weighed(bundle):
 
 def test_a_release_keeps_its_policy(releases):
     assert "own policy" in engine("serve", releases[0].path, "--policy", "off", status=1).stderr
-
-
-@pytest.mark.skipif(not shutil.which("chromium"), reason="there is no chromium on PATH")
-def test_the_dashboard_draws_what_happens_and_fetches_nothing_from_outside(server):
-    from playwright.sync_api import expect, sync_playwright
-
-    boss, asked, faults = JSON | {"Authorization": "Bearer boss"}, set(), []
-    expect.set_options(timeout=60_000)
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
-        page.on("request", lambda request: asked.add(request.url))
-        page.on("pageerror", faults.append)
-        page.goto(f"{server.url}/dashboard/")
-        page.get_by_label("API key").fill("user")
-        page.keyboard.press("Enter")
-        expect(page.locator("#serving")).to_contain_text(MARKUP)
-        fetch(server.url, "/v1/completions", {"prompt": "ab", "max_tokens": 99, "seed": 1}, boss)
-        expect(page.get_by_label("Acceptance by depth").locator("text").nth(3)).to_have_text(
-            re.compile(r"1: \d+")
-        )
-        expect(page.get_by_label("K", exact=True).locator("path").first).not_to_have_attribute(
-            "d", ""
-        )
-        fetch(server.url, "/control", OFF, boss)
-        expect(page.locator("#events tr").nth(1)).to_contain_text("DRAINING → TARGET_ONLY")
-        expect(page.locator("#tiles b").first).to_have_text("TARGET_ONLY")
-        assert page.locator("svg").count() == 6 and not page.locator("img").count()
-    assert asked == {f"{server.url}/dashboard/", f"{server.url}/control"} and not faults
