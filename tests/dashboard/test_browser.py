@@ -6,6 +6,8 @@ import os
 import re
 import shutil
 import signal
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 from urllib.parse import urlsplit
 
@@ -14,8 +16,11 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.driving import Client, fetch, running_server
 
-pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="there is no chromium on PATH")
+CHROMIUM = shutil.which("chromium")
+pytestmark = pytest.mark.skipif(not CHROMIUM, reason="there is no chromium on PATH")
 
+# At its start Chromium would look up its maker's hosts.
+LOOPBACK_ONLY = ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 JSON = {"Content-Type": "application/json"}
 ANSWER = {"prompt": "ab", "max_tokens": 200, "ignore_eos": True, "temperature": 0}
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -25,11 +30,25 @@ GREEN = """() => [...document.querySelectorAll("main *")].some((node) => {
   const [red, green, blue] = getComputedStyle(node).color.match(/[\\d.]+/g).map(Number);
   return green > red + 30 && green > blue + 30;
 })"""
+# Read in one go, since on a busy machine the state may change between two looks.
+HEALTH = f"""(title) => document.querySelector("#health .answer").innerText === title && {{
+  green: ({GREEN})(),
+  coloured: getComputedStyle(document.querySelector("#speed")).filter === "none",
+  running: document.querySelector("#health dl").innerText.includes("running"),
+  current: !document.querySelector("#speed h2").innerText.includes("as of"),
+}}"""
 CUT_OFF = """() => [...document.querySelectorAll("body, body *:not(svg, svg *)")].filter((node) => {
   const box = node.getBoundingClientRect(), card = node.closest(".card")?.getBoundingClientRect();
   const scrolls = node.clientWidth && node.scrollWidth > node.clientWidth + 1;
   return scrolls || box.right > (card?.right ?? innerWidth) + 1;
 }).map((node) => node.outerHTML.slice(0, 80))"""
+
+CALL = """async (url) => {
+  const headers = {"Content-Type": "application/json", "x-api-key": "a", "x-request-id": "mine"};
+  const body = JSON.stringify({messages: [{role: "user", content: "Hi"}], max_tokens: 1});
+  const reply = await fetch(`${url}/v1/messages`, {method: "POST", headers, body});
+  return [(await reply.json()).type, reply.headers.get("request-id")];
+}"""
 
 
 class Screens:
@@ -48,21 +67,17 @@ class Screens:
 
     def see_health(self, title):
         """Whatever is wrong, nothing is green, and no request is said to run."""
-        self.see("#health .answer", title)
-        well = title == "Healthy"
         for page in self:
+            signs = page.wait_for_function(HEALTH, arg=title, polling=100).json_value()
+            assert signs == dict.fromkeys(signs, title == "Healthy")
             expect(page.locator("#health .answer")).to_be_in_viewport(ratio=1)
-            expect(page.locator("#speed")).to_have_css("filter", "none" if well else "grayscale(1)")
-            assert page.evaluate(GREEN) == well
-            assert ("running" in page.inner_text("#health dl")) == well
-            assert ("as of" in page.inner_text("#speed h2")) != well
 
 
 @pytest.fixture(scope="module")
 def browser():
     expect.set_options(timeout=60_000)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        yield playwright.chromium.launch(executable_path=CHROMIUM, args=LOOPBACK_ONLY)
 
 
 @pytest.fixture
@@ -78,6 +93,7 @@ def watch(browser):
         for width, height, scheme in ((1280, 800, "light"), (390, 740, "dark")):
             size = {"width": width, "height": height}
             pages.append(page := browser.new_page(viewport=size, color_scheme=scheme))
+            page.set_default_timeout(60_000)
             page.on("pageerror", faults.append)
             page.on("request", check)
             prepare(page)
@@ -99,8 +115,24 @@ def serving(bundle, *flags, at="127.0.0.1:0", **options):
 
 
 @pytest.fixture(scope="module")
-def server(bundle):
-    with serving(bundle, "--policy", "fixed:3") as started:
+def chat_page():
+    """The origin of somebody's page, on another port."""
+
+    class Blank(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.send_header("Content-Type", "text/html")
+            self.end_headers()
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Blank) as pages:
+        threading.Thread(target=pages.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{pages.server_port}"
+        pages.shutdown()
+
+
+@pytest.fixture(scope="module")
+def server(bundle, chat_page):
+    with serving(bundle, "--policy", "fixed:3", "--cors-origin", chat_page) as started:
         yield started
 
 
@@ -179,6 +211,12 @@ def test_refused_requests_are_counted_whichever_way_they_came(server, watch):
     screens.see("#errors", re.compile(r"context_too_long\s+2\s+2"))
     screens.see_figure("failed", re.compile("^0$"))
     screens.see_health("Healthy")  # a client's mistake is not the server's
+
+
+def test_a_page_of_an_allowed_origin_can_call_the_apis(server, chat_page, browser):
+    with browser.new_page() as page:
+        page.goto(chat_page)
+        assert page.evaluate(CALL, server.url) == ["message", "mine"]
 
 
 def test_it_is_not_green_while_the_core_or_the_front_hangs(server, watch):

@@ -73,9 +73,8 @@ function roundUp(value) {
   return unit * [1, 2, 3, 4, 6, 8, 10].find((step) => step * unit >= value);
 }
 
-function grid(most, width, unit) {
-  const compact = (value) => value.toLocaleString("en", { notation: "compact", maximumSignificantDigits: 3 });
-  const label = (value) => (unit === "ms" && value >= 1000 ? duration(value) : compact(value));
+function grid(most, width) {
+  const label = (value) => value.toLocaleString("en", { notation: "compact", maximumSignificantDigits: 3 });
   return [0, 0.5, 1].flatMap((share) => {
     const y = BOTTOM - share * (BOTTOM - TOP);
     return [
@@ -110,8 +109,11 @@ function drawTimeline(card, { series, unit }, { begin, now, gaps, changes, runs 
   const distance = (bin) => Math.abs(x(bin.at(-1).time) - card.pointed);
   const pointed = card.pointed == null ? null : runs.flat().sort((a, b) => distance(a) - distance(b))[0];
   const last = pointed?.at(-1);
+  const [scale, shownUnit] = unit === "ms" && most > 1000 ? [1000, "s"] : [1, unit];
+  const pointedValue = (of) => figure(of(pointed) == null ? null : of(pointed) / scale);
+  put(card.querySelector("h2 small"), shownUnit);
   plot.replaceChildren(
-    ...grid(most, width, unit),
+    ...grid(most / scale, width),
     ...gaps.flatMap(([from, to]) => gap(x(from), x(to))),
     ...changes.map((point) => upright("change", point.time - point.seconds / 2)),
     ...series.map(({ mark }, line) => svg("path", { class: mark,
@@ -123,7 +125,7 @@ function drawTimeline(card, { series, unit }, { begin, now, gaps, changes, runs 
          svg("text", { x: width, y: HEIGHT - 3, "text-anchor": "end" }, clock(now))]),
   );
   put(card.querySelector(".legend"),
-    ...series.map(({ mark, name, of }) => legend(mark, pointed ? `${name}: ${figure(of(pointed))}` : name)));
+    ...series.map(({ mark, name, of }) => legend(mark, pointed ? `${name}: ${pointedValue(of)}` : name)));
 }
 
 function gap(from, to) {
@@ -147,7 +149,7 @@ function drawAcceptance(card, drafting, period) {
     ];
   });
   const none = svg("text", { x: (LEFT + width) / 2, y: 40, "text-anchor": "middle" }, "no drafts");
-  plot.replaceChildren(...grid(100, width, "%"), ...(bars.length ? bars : [none]));
+  plot.replaceChildren(...grid(100, width), ...(bars.length ? bars : [none]));
   put(card.querySelector(".legend"), html("small", {}, `of the drafts that reached each depth, ${period}`));
 }
 

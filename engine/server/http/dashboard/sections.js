@@ -34,7 +34,7 @@ function showHealth(health, seen, period) {
 
 function showSpeed({ throughput, minute }, period) {
   const spread = (times) =>
-    times ? [duration(times.median), html("small", {}, ` p95 ${duration(times.p95)}`)] : "–";
+    times ? [html("span", {}, duration(times.median)), " ", html("small", {}, `p95 ${duration(times.p95)}`)] : "–";
   const busy = Math.max(1, Math.round(throughput?.busy_seconds));
   showAnswer("speed", period,
     throughput ? [figure(throughput.tokens_per_s), html("small", {}, " tokens/s")] : ["Idle"],
