@@ -94,7 +94,7 @@ def _attend(
         keys = tl.multiple_of(keys, 16)  # true of both sides, but Triton loses it in the choice
         values = keys + tl.where(paged, records.PAGE * KV_HEADS * DIM, KV_HEADS * DIM)
         k = tl.load(keys[:, None] + dim, dim < DIM, 0.0).to(tl.float16)
-        v = tl.load(values[:, None] + dim, dim < DIM, 0.0).to(tl.float16)
+        v = tl.load(values[:, None] + dim, dim < DIM, 0.0)
         # A step ahead by hand, which leaves all of the pipeline's stages to the keys and values.
         page = _pages(pages, _real(step + BLOCK, gap, FIRST_SPLIT), cached, BLOCK)
 
@@ -115,7 +115,7 @@ def _attend(
         weights = tl.exp2(tl.fma(scores, SCALE, -new_top[:, None]))
         fade = tl.exp2(top - new_top)
         top, total = new_top, total * fade + tl.sum(weights, 1)
-        sums = tl.dot(weights.to(tl.float16), v, sums * fade[:, None])
+        sums = tl.dot(weights.to(tl.float16), v.to(tl.float16), sums * fade[:, None])
     top, total, sums = _merge(whole_top, whole_total, whole_sums, top, total, sums)
     return top, total, sums
 

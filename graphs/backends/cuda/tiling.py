@@ -58,15 +58,19 @@ class Attending(NamedTuple):
     queries: int  # to a program
     block: int  # positions to a step; decides the bits, as do `queries` and `warps`
     warps: int
-    stages: tuple[int, ...]  # the first is the default
+    stages: int
 
 
-def attending(padded_dim: int, warpgroups: bool) -> Attending:
-    stages = (3,)
-    if padded_dim > 128:  # two sums of 64 such queries would not fit in registers
-        return Attending(16, 8192 // padded_dim, 8, stages)
+def attending(padded_dim: int, arch: str, converted: bool) -> Attending:
+    """The widest step that spills no registers. KV that is not fp16 is `converted` in them."""
+    if padded_dim > 128:  # two sums of 64 such queries would not fit
+        return Attending(16, 8192 // padded_dim, 8, 3)
+    if padded_dim < 128:
+        return Attending(64, 64, 4, 3)
+    if arch == "sm_90":
+        return Attending(64, 32, 4, 4) if converted else Attending(64, 64, 4, 3)
     # Without warpgroup products, keys and values pass through registers too.
-    return Attending(64, 64 if warpgroups or padded_dim < 128 else 32, 4, stages)
+    return Attending(64, 32, 4 if arch.startswith("sm_8") else 8, 3)
 
 
 def query_tiles(rows: int, lanes: int, height: int) -> int:

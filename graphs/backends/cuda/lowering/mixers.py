@@ -1,11 +1,8 @@
 """Lowers attention and DeltaNet, and the commits of what they keep."""
 
-from functools import partial
-
 from msgspec.structs import replace
 
 from graphs.backends.cuda import tiling
-from graphs.backends.cuda.launches import Choice
 from graphs.backends.cuda.lowering.launching import Arguments, Launching, Pointer
 from graphs.backends.cuda.tiling import ceil_div, power_of_two
 from graphs.program import ops
@@ -39,8 +36,7 @@ class Mixers(Launching):
         layers, entries, _, kv_heads, dim = self._buffers[op.branch].shape
         heads, padded = self._buffers[op.query].shape[1], max(16, power_of_two(dim))
         self._narrowed[op.out], self._attended = self._input_type(op.reader), op.out
-        groups = self._arch == "sm_90"  # two accumulators in sm_100's tensor memory would spill
-        walk = tiling.attending(padded, groups)
+        walk = tiling.attending(padded, self._arch, self.type_of(op.pool) != "fp16")
         splits, group = ceil_div(self._spec.max_context, SPLIT), heads // kv_heads
         across, height = kv_heads * ceil_div(group, walk.queries), max(1, walk.queries // group)
         tiles, wanted = tiling.query_tiles(op.count, op.batch, height), tiling.shares(across)
@@ -70,9 +66,9 @@ class Mixers(Launching):
             "BLOCK": walk.block,
             **sight,
         }
-        kernel = partial(self._kernel, "attention.attention", groups=groups)
-        choices = {f"stages{n}": Choice(kernel(arguments, walk.warps, n)) for n in walk.stages}
-        self._add_tuned(f"{heads}x{dim}", choices, (across, most), arguments)
+        groups = self._arch == "sm_90"  # two accumulators in sm_100's tensor memory would spill
+        key = self._kernel("attention.attention", arguments, walk.warps, walk.stages, groups)
+        self._append(key, (across, most), arguments)
         # It reads its share before it waits, so the first of a pass cannot start early.
         self._launches[-1] = replace(self._launches[-1], waits=len(self._launches) > 1)
 
