@@ -12,6 +12,7 @@ import subprocess
 
 import msgspec
 import pytest
+from click.testing import CliRunner
 from openai.types import BatchError, Completion
 from openai.types.chat import ChatCompletion
 from openai.types.responses import Response as ResponsesReply
@@ -29,6 +30,7 @@ from tests.driving import ENGINE, as_lines, engine, eventually
 from tools.batch import answering
 from tools.batch.requests import count_requests, read_requests
 from tools.batch.results import Response, Results
+from tools.bench import batch as benchmark
 from tools.load.servers import family
 
 CHAT = {"model": "any", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 9}
@@ -280,3 +282,12 @@ def test_lines_go_on_beside_a_slow_one_only_as_far_as_the_bound(bundle, files, m
     found = [(one["custom_id"], one["response"]["status_code"]) for one in results_in(files[1])]
     assert found == [(str(n), 500 if n == 150 else 200) for n in range(200)]
     assert "line 151 met a fault of ours" in capsys.readouterr().err
+
+
+def test_the_benchmarks_turns_add_up_to_all_the_work(bundle, tmp_path):
+    flags = f"--threads 1 --lines 24 --max-tokens 16 --turn 0.02 --json {tmp_path / 'report'}"
+    CliRunner().invoke(benchmark.main, [str(bundle.path), *flags.split()], catch_exceptions=False)
+    report = json.loads((tmp_path / "report").read_text())
+    written, ours, theirs = zip(*report["turns"], strict=True)
+    assert written[-1] == 24
+    assert report["ratio"]["value"] == pytest.approx(sum(theirs) / sum(ours))

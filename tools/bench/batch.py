@@ -24,7 +24,7 @@ from engine.core.loop import Core
 from engine.text.prompts import Prompts
 from graphs.build.prepared import Prepared, prepare
 from graphs.bundle.source import Bundle
-from graphs.errors import UserError
+from graphs.errors import UserError, warn
 from tools.bench.agent import MOST_REQUESTS, conversations
 from tools.bench.lockstep import Stopwatch
 from tools.bench.prompts import Prompt, seeded_jobs
@@ -56,23 +56,13 @@ class _Bare:
 
 
 class _Command:
-    def __init__(self, bundle: Bundle, threads: int, folder: Path, bodies: list[Any]) -> None:
+    def __init__(self, bundle: Bundle, flags: list[str], folder: Path, bodies: list[Any]) -> None:
         requests, self.results = folder / "requests.jsonl", folder / "results.jsonl"
         line = {"method": "POST", "url": "/v1/chat/completions"}
         lines = ({"custom_id": str(n), **line, "body": body} for n, body in enumerate(bodies))
         requests.write_text("".join(json.dumps(one) + "\n" for one in lines))
-        # The other side has no prefix cache either.
-        flags = ("-o", self.results, "--threads", threads, "--no-prefix-cache")
-        self._command = [
-            sys.executable,
-            "-P",
-            "-m",
-            "tools",
-            "batch",
-            bundle.path,
-            requests,
-            *flags,
-        ]
+        files = (bundle.path, requests, "-o", self.results)
+        self._command = [sys.executable, "-P", "-m", "tools", "batch", *files, *flags]
         self.start_seconds: list[float] = []
 
     @contextlib.contextmanager
@@ -111,8 +101,11 @@ def _take_turns(
     command: _Command, bare: _Bare, lines: int, seconds: float
 ) -> list[tuple[int, float, float]]:
     """After each: the results written so far, and the time that each side took for the turn."""
-    turns = []
+    turns: list[tuple[int, float, float]] = []
     for goal in (lines // 2, lines + 1):
+        if turns and command.written() == lines:
+            warn("the batch ended before it could be killed; give more --lines or a shorter --turn")
+            break
         with command.started() as child:
             while child.returncode is None and command.written() < goal:
                 ours, written = command.turn(child, seconds), command.written()
@@ -141,10 +134,11 @@ def _totals(
 @option("--lines", click.IntRange(2, MOST_REQUESTS), 1000)
 @option("--max-tokens", COUNT, 48, "Of each answer.")
 @option("--turn seconds", Positive(60), 3.0, metavar="SECONDS")
+@click.option("--prefix-cache", is_flag=True, help="Leave the command's on. The other has none.")
 @saves_report
 @threads_flag
 def main(
-    bundle: Bundle, lines: int, max_tokens: int, seconds: float, threads: int
+    bundle: Bundle, lines: int, max_tokens: int, seconds: float, prefix_cache: bool, threads: int
 ) -> dict[str, object]:
     """Check that each answer is written once, and measure the batch's share of the goodput."""
     if bundle.manifest.source.backend != "cpu":
@@ -157,7 +151,8 @@ def main(
     bare = _Bare(prepared, seeded_jobs(bundle, prompts, max_tokens, 0.0))
     with tempfile.TemporaryDirectory() as folder:
         bodies = [{"messages": messages, **options} for messages in asked]
-        command = _Command(bundle, threads, Path(folder), bodies)
+        flags = [f"--threads={threads}", "--prefix-cache" if prefix_cache else "--no-prefix-cache"]
+        command = _Command(bundle, flags, Path(folder), bodies)
         turns = _take_turns(command, bare, lines, seconds)
         results = [*map(json.loads, command.results.read_bytes().splitlines())]
     answers = [one.tokens for one in bare.target.served]
@@ -177,7 +172,8 @@ def main(
     print_table("Each answer is there once", None, [("ratio", ratio_text(ratio)), *figures.items()])
     subject = {"models": model_names(bundle.spec), "machine": prepared.profile.machine}
     subject_sizes = {"threads": threads, "slots": bundle.spec.slots, "max_tokens": max_tokens}
-    work = {"lines": lines, "prompt_tokens": sum(len(one.tokens) for one in prompts)}
+    prompt_tokens = sum(len(one.tokens) for one in prompts)
+    work = {"lines": lines, "prompt_tokens": prompt_tokens, "prefix_cache": prefix_cache}
     measured = {"tokens": tokens, "ratio": ratio, **figures, "turns": turns}
     return {"format_version": 1, **subject, **subject_sizes, **work, **measured}
 
