@@ -117,6 +117,8 @@ def test_a_stored_response_is_retrieved_outlasts_its_past_and_is_deleted(caller)
     *_, ended = respond(caller, stream=True, metadata={"a": "b"})
     first = responses.retrieve(ended.response.id)
     assert first == ended.response and first.metadata == {"a": "b"}
+    with pytest.raises(openai.NotFoundError, match="`input_items` is not supported"):
+        responses.input_items.list(first.id)
     second = respond(caller, previous_response_id=first.id)
     responses.delete(first.id)
     third = respond(caller, previous_response_id=second.id)

@@ -197,13 +197,9 @@ def test_what_would_change_the_answer_and_is_lacking_is_refused_by_name(read, fi
 
 
 def paths(value):
-    inner = (
-        value.items()
-        if isinstance(value, dict)
-        else enumerate(value)
-        if isinstance(value, list)
-        else ()
-    )
+    if not isinstance(value, dict | list):
+        return [()]
+    inner = value.items() if isinstance(value, dict) else enumerate(value)
     return [(), *((key, *rest) for key, one in inner for rest in paths(one))]
 
 

@@ -15,7 +15,11 @@ Fields = dict[str, Any]
 Verbosity = Literal["low", "medium", "high"]
 
 
-class _Prediction(msgspec.Struct, forbid_unknown_fields=True):
+class Strict(msgspec.Struct, forbid_unknown_fields=True):
+    """A part of a body in which an unknown field might change the answer."""
+
+
+class _Prediction(Strict):
     type: Literal["content"]
     content: str | list[Part]
 

@@ -8,6 +8,7 @@ from engine.server.http.anthropic.content import Conversation
 from engine.server.http.calls import convert, read_object, take
 from engine.server.http.fields import (
     Fields,
+    Strict,
     allow_only,
     as_json,
     ignore,
@@ -29,10 +30,6 @@ _IGNORED = ["cache_control", "diagnostics", "speed", "inference_geo", "server_ti
 _IGNORED += ["billing_policy", "fallbacks", "fallback_credit_token", "safeguards"]
 _IGNORED += ["anthropic_version", "anthropic_beta", "betas"]
 _Thoughts = Literal["shown", "omitted", "dropped"]  # an omitted one travels in its signature
-
-
-class _Strict(msgspec.Struct, forbid_unknown_fields=True):
-    pass
 
 
 class _Tool(msgspec.Struct):
@@ -59,30 +56,30 @@ class _Tool(msgspec.Struct):
         return {"type": "function", "function": function | {"parameters": self.input_schema}}
 
 
-class _ToolChoice(_Strict):
+class _ToolChoice(Strict):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str | None = None
     disable_parallel_tool_use: bool | None = None
 
 
-class _Thinking(_Strict):
+class _Thinking(Strict):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
     budget_tokens: Annotated[int, msgspec.Meta(ge=0)] | None = None
     display: str | None = None
     block_binding: Any = None  # it governs the check of signatures, and we check none
 
 
-class _Format(_Strict):
+class _Format(Strict):
     type: Literal["json_schema"]
     schema: dict[str, Any]
 
 
-class _OutputConfig(_Strict):
+class _OutputConfig(Strict):
     effort: Effort | None = None
     format: _Format | None = None
 
 
-class _Edit(_Strict):
+class _Edit(Strict):
     """The one edit that leaves the history as it is."""
 
     type: Literal["clear_thinking_20251015"]
@@ -93,7 +90,7 @@ class _Edit(_Strict):
             raise ValueError("`keep` can only be `all` here")
 
 
-class _ContextManagement(_Strict):
+class _ContextManagement(Strict):
     edits: list[_Edit] | None = None
 
 

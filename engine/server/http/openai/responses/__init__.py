@@ -12,6 +12,7 @@ from engine.server.http.openai.responses.bodies import OUR_NAMES, count_tokens, 
 from engine.server.http.openai.responses.events import ResponseShape
 from engine.server.http.openai.responses.store import Needs, Recalled, Store
 from engine.server.http.responder import Responder
+from engine.text.errors import RequestError
 from engine.text.jobs import Jobs
 
 _Result = TypeVar("_Result")
@@ -40,7 +41,9 @@ def routes(generator: Generator) -> dict[str, Endpoint]:
         return json_reply({"object": "response.input_tokens", "input_tokens": tokens})
 
     async def stored(http: Call, role: Role) -> Reply:
-        id = http.path.removeprefix("/v1/responses/").rstrip("/")
+        id, _, part = http.path.removeprefix("/v1/responses/").rstrip("/").partition("/")
+        if part:  # or the client would be told that its response is gone
+            raise RequestError("not_found", f"a response's `{part[:40]}` is not supported")
         if http.method != "DELETE":
             return Reply(store.get(id).response, JSON)
         store.delete(id)

@@ -7,6 +7,7 @@ import msgspec
 from engine.server.http.calls import convert, read_object, take
 from engine.server.http.fields import (
     Fields,
+    Strict,
     Verbosity,
     allow_only,
     as_json,
@@ -46,11 +47,7 @@ _REPEATED: Fields = {
 }
 
 
-class _Strict(msgspec.Struct, forbid_unknown_fields=True):
-    pass
-
-
-class _Reasoning(_Strict):
+class _Reasoning(Strict):
     effort: Effort | None = None
     mode: Literal["standard"] | None = None
     context: str | None = None  # the template decides which earlier thoughts the model sees
@@ -58,7 +55,7 @@ class _Reasoning(_Strict):
     generate_summary: str | None = None
 
 
-class _Format(_Strict):
+class _Format(Strict):
     type: Literal["text", "json_object", "json_schema"]
     schema: dict[str, Any] | None = None
     name: str | None = None
@@ -70,7 +67,7 @@ class _Format(_Strict):
             raise ValueError("`schema` goes with the type `json_schema`, and only with it")
 
 
-class _Text(_Strict):
+class _Text(Strict):
     format: _Format | None = None
     verbosity: Verbosity | None = None
 
