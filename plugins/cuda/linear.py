@@ -46,17 +46,6 @@ def _prefetch_weights(
 
 
 @triton.jit
-def _prefetch_next(next_weight: tl.tensor, words: tl.tensor) -> None:
-    """The programs of the first rows ask for a piece each, so many words in all."""
-    program = tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)
-    each = words // (tl.num_programs(1) * tl.num_programs(2) * 2 * TILE) // 32 * 32
-    starts = next_weight + (program * 2 * TILE + tl.arange(0, 2 * TILE)) * each
-    prefetch(
-        starts, tl.where(tl.program_id(0) == 0, 4 * each, 0) + tl.zeros(starts.shape, tl.int32)
-    )
-
-
-@triton.jit
 def _outputs(
     lane: tl.tensor, OUTPUTS: tl.constexpr, END: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
@@ -93,13 +82,11 @@ def linear(
     squares: tl.tensor,  # read if there is an EPS, written if there is a `next_norm`
     next_norm: tl.tensor,
     next_x: tl.tensor,
-    next_weight: tl.tensor,  # of the product after this one, or None
     partials: tl.tensor,  # [rows, SPLITS, outputs in whole programs]
     arrivals: tl.tensor,
     count: tl.tensor,
     sparse: tl.tensor,  # whether whole tiles of padding are likely
     ahead: tl.tensor,
-    next_ahead: tl.tensor,  # words
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,  # the width of `out`
     END: tl.constexpr,
@@ -131,15 +118,14 @@ def linear(
     output, weight_row, exists = _outputs(lane, OUTPUTS, END)
     if OVERLAP and weight is not None and WIDTH == TILE:
         _prefetch_weights(weight, scales, weight_row, exists, ahead, INPUTS, SPAN, FORMAT)
-        if next_weight is not None:
-            _prefetch_next(next_weight, next_ahead)
     follow(OVERLAP)
 
     # What the epilogue needs is asked for now, if registers allow, and arrives during the product.
     # So that no load waits for another, padding is multiplied too. Rows never mix.
     EARLY: tl.constexpr = ROWS <= 16 and WIDTH == TILE
     ADDS: tl.constexpr = EPILOGUE.add == END or EPILOGUE.add_silu == END
-    slot = tl.load(rows + row * ROW.words + ROW.slot, counted, -1)
+    if EARLY:
+        slot = tl.load(rows + row * ROW.words + ROW.slot, counted, -1)
     if EARLY and EPS is not None:
         sums = load_squares(squares, row, counted, INPUTS, TILE, SQUARES)
     if EARLY and ADDS:
@@ -169,6 +155,8 @@ def linear(
             STAGES,
             FORMAT,
         )
+    if not EARLY:
+        slot = tl.load(rows + row * ROW.words + ROW.slot, counted, -1)
     live = slot >= 0
 
     PADDED: tl.constexpr = (COLUMNS + WIDTH - 1) // WIDTH * WIDTH

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from plugins.cuda.overlap import follow, leave
+from plugins.cuda.overlap import follow
 from plugins.cuda.words import ROW
 
 
@@ -41,21 +41,17 @@ def rope(
     OVERLAP: tl.constexpr,
 ) -> None:
     """Grid: rows, blocks of heads. Query, key and value heads are counted as one run."""
+    follow(OVERLAP)
     row = tl.program_id(0)
     record = rows + row * ROW.words
-    position = tl.load(record + ROW.position, cache_modifier=".cg")
-    entry = tl.load(record + ROW.entry, cache_modifier=".cg")
-    if tl.load(record + ROW.slot, cache_modifier=".cg") < 0:
-        leave(OVERLAP)
+    if tl.load(record + ROW.slot) < 0:
         return
+    position = tl.load(record + ROW.position)
     head = (tl.program_id(1) * BLOCK + tl.arange(0, BLOCK))[:, None]
     index = tl.arange(0, PADDED_DIM // 2)[None, :]
     within = index < DIM // 2
     inside = (head < HEADS + 2 * KV_HEADS) & within
     is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
-    cos = tl.load(table + position * DIM + index, within, 0.0)
-    sin = tl.load(table + position * DIM + DIM // 2 + index, within, 0.0)
-    follow(OVERLAP)
 
     source = qkv + row * STRIDE + head * DIM + index
     raw_left, raw_right = tl.load(source, inside, 0.0), tl.load(source + DIM // 2, inside, 0.0)
@@ -69,6 +65,8 @@ def rope(
         right = (
             right * scale * _norm_weights(query_norm, key_norm, is_query, index + DIM // 2, within)
         )
+    cos = tl.load(table + position * DIM + index, within, 0.0)
+    sin = tl.load(table + position * DIM + DIM // 2 + index, within, 0.0)
     new_left = tl.where(is_value, raw_left, left * cos - right * sin)
     new_right = tl.where(is_value, raw_right, right * cos + left * sin)
 
@@ -77,7 +75,7 @@ def rope(
         tl.store(to_query, new_left.to(tl.float16), inside & is_query)
         tl.store(to_query + DIM // 2, new_right.to(tl.float16), inside & is_query)
     if branch is not None:
-        at = layer_entry + entry
+        at = layer_entry + tl.load(record + ROW.entry)
         to_branch = branch + (at.to(tl.int64) * (2 * KV_HEADS) + head - HEADS) * DIM + index
         tl.store(to_branch, new_left.to(branch.dtype.element_ty), inside & ~is_query)
         tl.store(to_branch + DIM // 2, new_right.to(branch.dtype.element_ty), inside & ~is_query)

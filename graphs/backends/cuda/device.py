@@ -135,14 +135,13 @@ class CudaDevice:
         steps: list[Step] = []
         overlapping = self.launches.overlaps and tuning.get(OVERLAP) == "on"
         for launch in self.launches.programs[program]:
-            overlap = overlapping and bool(steps)
+            overlap = overlapping and bool(steps) and not launch.waits
             if launch.site and launch.site in tuning:
                 choice = self.launches.sites[launch.site][tuning[launch.site]]
                 launch = choice.applied_to(launch)
                 if choice.matrix:
                     steps.append(self._library_product(launch, choice.matrix))
                     overlap = False  # cuBLAS may end in something that is no kernel
-            overlap = overlap and not launch.waits
             self._launcher.load(launch.kernel)
             steps.append(
                 partial(self._launcher.launch, launch, self._addresses, self._stream, overlap)

@@ -49,14 +49,14 @@ class Choice(msgspec.Struct, frozen=True):
     matrix: tuple[int, int] | None = None  # its shape, if cuBLAS is to multiply first
     tiles: int = 1  # of outputs, to a program
     alone: bool = False  # whether one program sums all the splits
-    waits: bool = False  # as for a launch
 
     def applied_to(self, launch: Launch) -> Launch:
         x, y, z = launch.grid
         if self.rows:
             x = -(-int(launch.arguments["count"]) // self.rows)
-        grid = x, -(-y // self.tiles), 1 if self.alone else z
-        return Launch(self.kernel, grid, launch.arguments, waits=launch.waits or self.waits)
+        return Launch(
+            self.kernel, (x, -(-y // self.tiles), 1 if self.alone else z), launch.arguments
+        )
 
 
 class Launches(msgspec.Struct, frozen=True):

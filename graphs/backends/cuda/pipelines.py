@@ -22,13 +22,11 @@ class Pipeline(NamedTuple):
     warps: int = 4
     alone: bool = False  # whether it sums all the splits, for which it needs a second accumulator
     resident: int = 1  # programs that must fit in an SM's registers together
-    waits: bool = False  # launched early, programs crowd onto the SMs that are free first
 
     @property
     def name(self) -> str:
         name = f"{self.rows}x{self.width}-step{self.step}-stages{self.stages}-warps{self.warps}"
-        name += f"-resident{self.resident}" * (self.resident > 1)
-        return name + "-alone" * self.alone + "-waits" * self.waits
+        return name + "-alone" * self.alone + f"-resident{self.resident}" * (self.resident > 1)
 
 
 # By the most rows that they are for, the likeliest winner first.
@@ -57,12 +55,15 @@ _BF16 = {
     4096: _TALLEST,
 }
 _WIDER_FLOATS = {32: [], 4096: [Pipeline(64, 64, 64, 3)]}
-_FEW_LEVELS = [Pipeline(8, 64, 256, 4, resident=4), Pipeline(8, 64, 256, 4, 2)]
 _LEVELS = {
-    8: [*_FEW_LEVELS, *(one._replace(waits=True) for one in _FEW_LEVELS)],
+    8: [
+        Pipeline(8, 64, 256, 4, 2),
+        Pipeline(8, 64, 256, 3, resident=4),
+        Pipeline(8, 64, 128, 4, resident=4),
+    ],
     16: [Pipeline(16, 64, 256, 4)],
-    32: [Pipeline(32, 128, 128, 4)],
-    4096: [Pipeline(64, 64, 128, 3)],
+    32: [Pipeline(32, 64, 128, 4), Pipeline(32, 128, 128, 4, 8)],
+    4096: [Pipeline(64, 64, 128, 2), Pipeline(32, 128, 128, 3, 8)],
 }
 
 

@@ -43,11 +43,6 @@ def product(weight: Weight) -> Product:
     return Product(columns, ceil_div(inputs, span), span, ahead)
 
 
-def next_ahead(weight: Weight, following: Weight) -> int:
-    """The bytes of the following matrix that fit in L2 beside this one."""
-    return max(0, min(_PREFETCHED_BYTES - weight.nbytes, following.nbytes // 2))
-
-
 def pair_tiles(pairs: int, experts: int) -> int:
     """The most that any routing needs. Each expert opens a tile with its first pair."""
     touched = min(pairs, experts)

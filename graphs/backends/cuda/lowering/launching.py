@@ -31,7 +31,6 @@ class Launching:
         self._launches: list[Launch] = []
         self._narrowed: dict[str, str] = {}  # by buffer, the type in which it was last written
         self._begun_norm: tuple[str, str, str] | None = None  # its input, its weight and its type
-        self._attended: str | None = None  # the buffer that the last attention wrote
         self._sparse = False
         self._spare_rows = 0  # that the program keeps for drafts, and seldom has
         self._shares: dict[str, Pointer] = {}  # of this pass's attention, by how it was dealt

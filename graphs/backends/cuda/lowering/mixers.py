@@ -35,7 +35,7 @@ class Mixers(Launching):
     def _attention(self, op: ops.Attention) -> None:
         layers, entries, _, kv_heads, dim = self._buffers[op.branch].shape
         heads, padded = self._buffers[op.query].shape[1], max(16, power_of_two(dim))
-        self._narrowed[op.out], self._attended = self._input_type(op.reader), op.out
+        self._narrowed[op.out] = self._input_type(op.reader)
         walk = tiling.attending(padded, self._arch, self.type_of(op.pool) != "fp16")
         splits, group = ceil_div(self._spec.max_context, SPLIT), heads // kv_heads
         across, height = kv_heads * ceil_div(group, walk.queries), max(1, walk.queries // group)

@@ -139,7 +139,6 @@ class Products(Launching):
             "count": op.count,
             "sparse": self._sparse,
             "ahead": tiles.ahead,
-            **self._next_weight(op),
             "INPUTS": weight.shape[1],
             "OUTPUTS": width,
             "END": int(op.epilogue),
@@ -155,13 +154,6 @@ class Products(Launching):
         self._add_tuned(
             kind, choices, (ceil_div(op.count, 16), tiles.columns, tiles.splits), arguments
         )
-
-    def _next_weight(self, op: ops.Linear) -> Arguments:
-        """Memory is idle while few rows attend, so the product that waits for them fetches more."""
-        if not (self.overlaps and op.reader and op.x == self._attended):
-            return {"next_weight": None, "next_ahead": 0}
-        size = tiling.next_ahead(self._weights[op.weight], self._weights[op.reader])
-        return {"next_weight": Pointer(op.reader, "i32"), "next_ahead": size // 4}
 
     def _product_choices(
         self, weight: Weight, offered: list[pipelines.Pipeline], arguments: Arguments, library: bool
@@ -179,7 +171,7 @@ class Products(Launching):
                 _uses_warpgroups(weight),
                 one.resident,
             )
-            choices[one.name] = Choice(key, one.rows, None, one.width // TILE, one.alone, one.waits)
+            choices[one.name] = Choice(key, one.rows, tiles=one.width // TILE, alone=one.alone)
         if library:
             epilogue: Arguments = {"weight": None, "ROWS": 16, "WIDTH": TILE, "STEP": 0}
             epilogue |= {"SPLITS": 1, "SPANS": 1, "STAGES": 1}
