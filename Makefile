@@ -119,7 +119,7 @@ HOST_PYTHON ?= 3.12
 gpu-wheels:
 	$(PYTHON) -m pip download --quiet --no-deps --only-binary :all: --dest wheels \
 	    --python-version $(HOST_PYTHON) --platform manylinux2014_x86_64 \
-	    --platform manylinux_2_28_x86_64 llguidance msgspec xxhash
+	    --platform manylinux_2_31_x86_64 'llguidance>=1.7' msgspec xxhash
 
 # Likewise: carry excerpt/ there, and gpu-check finds it.
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct

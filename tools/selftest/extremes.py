@@ -18,6 +18,7 @@ from graphs.rig import Lane, Rig
 from graphs.runner import Piece
 from plugins.records import PAGE, Task
 from tools.selftest.harness import Harness, Subject
+from tools.selftest.report import Skipped
 from tools.selftest.suite import CLOSE
 
 _SCORED = 24  # rows: more than one tile of queries
@@ -26,6 +27,8 @@ _COMPARED = 29  # lanes, spread so that each is at another place in its tile
 
 def compare_at_extremes(subject: Subject, harness: Harness) -> dict[str, float]:
     spec, random = subject.spec, np.random.default_rng(0)
+    if spec.target.format not in harness.backend.FORMATS:
+        raise Skipped(f"the {harness.name} back end has no {spec.target.format} weights")
     tuning = harness.backend.tune(harness.recipe(subject), no_progress)
     assert not any(site.endswith(OTHER_BITS) for site in tuning), tuning
     tuned = Harness(harness.name, harness.folder, harness.threads, tuning)
