@@ -15,13 +15,13 @@ from tests.driving import rig_of
 from tools.bench.divergence import divergence, kl_divergence, read_saved_logits, window_logprobs
 from tools.bench.steps import steps
 
-# Takes as many milliseconds as it is given rows.
+# Takes `--ms` for each row.
 RIVAL = """
 import json, sys
 flags = dict(zip(sys.argv[1::2], sys.argv[2::2]))
 assert (flags["-t"], flags.get("-d")) == ("1", flags.get("--expect"))
-counts = map(int, flags["-p"].split(","))
-print(json.dumps([{"model_type": "m", "n_prompt": n, "samples_ns": [n * 1e6]} for n in counts]))
+counts, ns = map(int, flags["-p"].split(",")), 1e6 * int(flags.get("--ms", 1))
+print(json.dumps([{"n_prompt": n, "samples_ns": [n * ns]} for n in counts]))
 """
 WINDOWS = np.random.default_rng(0).integers(200, size=(2, 30), dtype=np.int32)
 
@@ -32,17 +32,21 @@ def call(command, *words):
 
 def test_each_step_is_paired_with_the_rivals_of_as_many_rows(bundle, tmp_path, monkeypatch):
     monkeypatch.setattr("graphs.backends.cpu.CpuDevice.bandwidth", lambda _: 1e9)
-    flags = ["--rows", "1,6", "--prefill", 70, "--context", 20, "--turns", 2]
+    flags = ["--rows", "1,16", "--prefill", "70,9", "--context", 20, "--turns", 2]
     rival = shlex.join([sys.executable, "-c", RIVAL])
     call(steps, bundle.path, "--context", 0, "--turns", 2, "--llama-bench", rival)
-    rival += " --expect 20"
-    call(steps, bundle.path, *flags, "--llama-bench", rival, "--json", tmp_path / "r")
+    quick, slow = f"{rival} --expect 20", f"{rival} --expect 20 --ms 3"
+    flags += ["--llama-bench", quick, "--llama-bench", slow]
+    call(steps, bundle.path, *flags, "--json", tmp_path / "r")
     work = json.loads((tmp_path / "r").read_text())["work"]
-    assert [one["rival_ms"] for one in work] == [[1, 1], [6, 6], [70, 70]]
-    for one in work:
-        assert one["ratio"]["value"] == pytest.approx(sum(one["rival_ms"]) / sum(one["ms"]))
+    for one, rows in zip(work, (1, 16, 70, 9), strict=True):
+        for command, ms in ((quick, rows), (slow, 3 * rows)):
+            timed = one["rivals"][command]
+            assert timed["ms"] == [ms, ms]
+            assert timed["ratio"]["value"] == pytest.approx(2 * ms / sum(one["ms"]))
     for bad, named in (
-        (["--rows", 7], "1 to 6"),
+        (["--rows", 17], "1 to 16"),
+        (["--prefill", "4,0"], "at least 1"),
         (["--context", 512], "needs a context"),
         (["--llama-bench", "false"], "it failed"),
         (["--llama-bench", tmp_path / "none"], "No such file"),

@@ -19,23 +19,28 @@ from graphs.memory import attended_bytes, streamed_bytes
 from graphs.program.buckets import Bucket
 from graphs.rig import Lane, Rig
 from graphs.spec import Spec
+from plugins.records import MAX_K
 from tools.cli import run
 from tools.flags import bundle_argument, list_option, option, saves_report, threads_flag
 from tools.progress import show_progress, track
 from tools.stats import Ratio, paired_ratio
 from tools.tables import model_names, print_table, ratio_text
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _SAMPLES = {"step": 5, "prefill": 1}  # in each turn
+
+
+class RivalTimed(msgspec.Struct):
+    ms: list[float] = []  # by turn
+    ratio: Ratio | None = None  # our speed over its
 
 
 class Timed(msgspec.Struct):
     kind: str  # "step" or "prefill"
     rows: int
-    ms: list[float] = []  # by turn, as are the next two
+    ms: list[float] = []  # by turn, as is the next
     bandwidth_share: list[float] = []  # weights and KV over time, against the probe that followed
-    rival_ms: list[float] = []
-    ratio: Ratio | None = None
+    rivals: dict[str, RivalTimed] = {}  # by command
 
 
 class StepsReport(msgspec.Struct):
@@ -47,11 +52,9 @@ class StepsReport(msgspec.Struct):
     context: int
     work: list[Timed]
     bandwidth_gb_per_s: list[float] = []
-    rival_model: str | None = None
 
 
 class _RivalTest(msgspec.Struct):
-    model_type: str
     n_prompt: int
     samples_ns: list[float]
 
@@ -93,9 +96,11 @@ class _Steps:
 
 
 def _bucket(spec: Spec, rows: int) -> Bucket:
-    if not 1 <= rows <= spec.ks[-1] + 1:
-        raise UserError(f"--rows: this bundle has steps of 1 to {spec.ks[-1] + 1}; see build's --k")
-    return Bucket(spec.batches[0], next(k for k in spec.ks if k + 1 >= rows), False)
+    """The smallest with room, since one lane may take the rows of a whole batch."""
+    plain = [bucket for bucket in spec.buckets if not bucket.drafted]
+    if not 1 <= rows <= (most := min(MAX_K + 1, max(bucket.rows for bucket in plain))):
+        raise UserError(f"--rows: this bundle has steps of 1 to {most}; see build's --k")
+    return min((one for one in plain if one.rows >= rows), key=lambda one: one.rows)
 
 
 def _llama_bench_turn(command: str, report: StepsReport, works: list[Timed]) -> None:
@@ -116,24 +121,25 @@ def _llama_bench_turn(command: str, report: StepsReport, works: list[Timed]) -> 
     if [test.n_prompt for test in tests] != [work.rows for work in works]:
         raise UserError("--llama-bench: give it one model, and one value for each flag")
     for work, test in zip(works, tests, strict=True):
-        work.rival_ms.append(round(float(np.median(test.samples_ns)) / 1e6, 2))
-        report.rival_model = test.model_type
+        ms = round(float(np.median(test.samples_ns)) / 1e6, 2)
+        work.rivals.setdefault(command, RivalTimed()).ms.append(ms)
 
 
 def _measure(
-    steps: _Steps, llama_bench: str | None, report: StepsReport, turns: int, progress: Progress
+    steps: _Steps, commands: list[str], report: StepsReport, turns: int, progress: Progress
 ) -> None:
     for work in report.work:
         steps.seconds(work)  # untimed: the first touch of memory
-    rivals = [partial(_llama_bench_turn, llama_bench)] if llama_bench else []
+    rivals = [partial(_llama_bench_turn, command) for command in commands]
     sides: list[Callable[[StepsReport, list[Timed]], None]] = [steps.take_turn, *rivals]
     kinds = [[*works] for _, works in itertools.groupby(report.work, lambda work: work.kind)]
     for _ in track(range(turns), "Timing steps", progress):
         for works, side in itertools.product(kinds, sides):
             side(report, works)
         sides.reverse()
-    for one in report.work if rivals else ():
-        one.ratio = paired_ratio([(1, ms) for ms in one.ms], [(1, ms) for ms in one.rival_ms])
+    for work in report.work:
+        for rival in work.rivals.values():
+            rival.ratio = paired_ratio([(1, ms) for ms in work.ms], [(1, ms) for ms in rival.ms])
 
 
 def _print(report: StepsReport) -> None:
@@ -144,50 +150,53 @@ def _print(report: StepsReport) -> None:
         f"{report.model} at a context of {report.context}: {report.machine}, "
         f"{median(report.bandwidth_gb_per_s, '.1f')} GB/s measured"
     )
-    rows = [
-        [
-            f"{one.kind} of {one.rows}",
-            median(one.ms, ".1f"),
-            median(one.bandwidth_share, ".0%"),
-            median(one.rival_ms, ".1f"),
-            ratio_text(one.ratio),
-        ]
-        for one in report.work
-    ]
-    print_table(title, ["", "ms", "of bandwidth", "llama-bench, ms", "ours over it (95%)"], rows)
+    header, rows = ["", "ms", "of bandwidth", "ours over it (95%)"], []
+    for work in report.work:
+        share = median(work.bandwidth_share, ".0%")
+        rows.append([f"{work.kind} of {work.rows}", median(work.ms, ".1f"), share, ""])
+        for command, rival in work.rivals.items():
+            rows.append([f"  {command}", median(rival.ms, ".1f"), "", ratio_text(rival.ratio)])
+    print_table(title, header, rows)
 
 
 @click.command()
 @bundle_argument
 @list_option("--rows", "1", "Of each step.")
-@option("--prefill", click.IntRange(min=1), help="Also prefill this many tokens.")
+@list_option("--prefill", None, "Also prefill so many tokens.")
 @option("--context", click.IntRange(min=0), 128, "Tokens already cached.")
 @option("--turns", click.IntRange(min=1), 6)
-@click.option("--llama-bench", metavar="COMMAND", help="Such as 'llama-bench -m model.gguf'.")
+@click.option(
+    "--llama-bench",
+    metavar="COMMAND",
+    multiple=True,
+    help="Such as 'llama-bench -m model.gguf'. Repeat it for each rival.",
+)
 @saves_report
 @threads_flag
 def steps(
     bundle: Bundle,
     rows: list[int],
-    prefill: int | None,
+    prefill: list[int] | None,
     context: int,
     turns: int,
-    llama_bench: str | None,
+    llama_bench: tuple[str, ...],
     threads: int,
 ) -> StepsReport:
     """Time steps of one request, each a token and its drafts, without the draft model."""
     spec = bundle.spec
     works = [Timed("step", count) for count in dict.fromkeys(rows)]
-    works += [Timed("prefill", prefill)] if prefill else []
-    deepest = max(_bucket(spec, count).k for count in rows)
-    if (tokens := context + max(deepest + 2, prefill or 0)) > spec.max_context:
+    works += [Timed("prefill", count) for count in dict.fromkeys(prefill or ())]
+    if min(prefill or [1]) < 1:
+        raise UserError("--prefill takes at least 1 token")
+    widest = max(_bucket(spec, count).rows for count in rows)
+    if (tokens := context + max([widest + 1, *(prefill or ())])) > spec.max_context:
         raise UserError(f"this needs a context of {tokens}; the bundle's is {spec.max_context}")
     with show_progress() as progress:
         backend, recipe, check, profile, _ = prepare(bundle, threads, progress)
         subject = model_names(spec)["target"], profile.machine, profile.derived
         report = StepsReport(FORMAT_VERSION, *subject, threads, context, works)
         with open_rig(backend, recipe, tokens, threads, check.tuning) as rig:
-            _measure(_Steps(rig, context), llama_bench, report, turns, progress)
+            _measure(_Steps(rig, context), [*dict.fromkeys(llama_bench)], report, turns, progress)
     _print(report)
     return report
 
