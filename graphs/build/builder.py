@@ -154,8 +154,8 @@ class Build:
         """For what we can foresee, which is never more than what is needed."""
         self.require_memory()
         weights = all_weights(self.spec).values()
-        # A back end that reorders a weight keeps it a second time, in its derived set.
-        copied = {"cpu": self.backend.FORMATS, "cuda": tuple(GROUPS)}.get(self.backend_name, ())
+        # The cuda back end reorders integer weights, and keeps them again in its derived set.
+        copied = GROUPS.keys() if self.backend_name == "cuda" else ()
         sizes = [(folder, sum(one.nbytes * (1 + (one.format in copied)) for one in weights))]
         for role, location in self.locations.items():
             if not location.is_whole:

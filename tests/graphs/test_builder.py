@@ -156,6 +156,14 @@ def test_a_disk_with_too_little_room_is_refused_before_any_work(target, tmp_path
     assert not list(tmp_path.iterdir())
 
 
+def test_a_cpu_bundle_asks_room_for_its_weights_once(target, tmp_path, monkeypatch):
+    asked = []
+    monkeypatch.setattr("graphs.build.builder.require_space", asked.extend)
+    bundle = build(target, tmp_path / "bundle", backend="cpu", weights="int8")
+    stored = sum(path.stat().st_size for path in bundle.path.glob("source/*/*.safetensors"))
+    assert 0.5 * stored < max(size for _, size in asked) < 1.5 * stored  # it counts rope tables
+
+
 def test_a_killed_builds_leavings_are_cleared_by_the_next(target, tmp_path):
     (tmp_path / ".bundle.partial-dead" / "new").mkdir(parents=True)
     with storage.staged_folder(tmp_path / "bundle", replace=False) as in_use:
