@@ -5,7 +5,7 @@ import time
 
 from graphs import host
 from graphs.backends import Progress, Recipe, Tuning, is_drafts, no_tuning, without_drafts
-from graphs.backends.cpu_packing import pack_all
+from graphs.backends.cpu_packing import Packed, share_or_pack
 from graphs.backends.host_memory import HostBuffers, allocate
 from graphs.errors import UserError
 from graphs.memory import all_weights, declare
@@ -52,9 +52,10 @@ class CpuDevice(HostBuffers):
         weights, bits = all_weights(recipe.spec), recipe.spec.activation_bits
         # The draft's get memory of their own, so that it can be freed.
         drafts = {name: weights.pop(name) for name in [*weights] if is_drafts(name)}
-        self._packed, self._tensors = pack_all(weights, recipe.weights, bits, threads)
-        self._packed_draft, draft_tensors = pack_all(drafts, recipe.weights, bits, threads)
-        self._tensors |= draft_tensors | {
+        self._packed = share_or_pack(weights, recipe.weights, bits, threads)
+        self._packed_draft = share_or_pack(drafts, recipe.weights, bits, threads)
+        self._tensors = self._packed.tensors | self._packed_draft.tensors
+        self._tensors |= {
             name: _native.Tensor(array.ctypes.data, array.shape)
             for name, array in self.arrays.items()
         }
@@ -78,7 +79,7 @@ class CpuDevice(HostBuffers):
 
     def bandwidth(self) -> float:
         # The weights themselves are the fairest thing to read, unless they fit in a cache.
-        memory = self._packed
+        memory = self._packed.memory
         if len(memory) < 1 << 29:
             memory = allocate(1 << 29)
             memory[:] = 1
@@ -92,7 +93,7 @@ class CpuDevice(HostBuffers):
 
     def unload_draft(self) -> None:
         self._tapes, self._tensors = without_drafts(self._tapes), without_drafts(self._tensors)
-        self._packed_draft = allocate(0)
+        self._packed_draft = Packed(allocate(0), {})
         super().unload_draft()
 
     def close(self) -> None:

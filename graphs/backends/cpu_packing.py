@@ -1,6 +1,8 @@
 """Brings weights into memory, in the panels that `plugins/cpu/formats.h` describes and reads."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -12,6 +14,25 @@ from plugins.cpu import _native
 _ALIGNMENT = 64
 
 
+@dataclass(frozen=True)
+class Packed:
+    memory: np.ndarray  # one block, for the sake of huge pages
+    tensors: dict[str, _native.Tensor]  # where each weight lies in it
+
+
+_in_use = WeakValueDictionary[tuple[WeightSource, int, str], Packed]()
+
+
+def share_or_pack(
+    weights: dict[str, Weight], source: WeightSource, activation_bits: int, threads: int
+) -> Packed:
+    """Devices that are open together hold one copy, as do those of a forked child."""
+    layout = str([(name, weight.shape, weight.format) for name, weight in weights.items()])
+    if (packed := _in_use.get(key := (source, activation_bits, layout))) is None:
+        packed = _in_use[key] = pack_all(weights, source, activation_bits, threads)
+    return packed
+
+
 def kernel_format(weight: Weight, activation_bits: int) -> str:
     """int8 has a layout for each width of activations."""
     return "w8a8" if (weight.format, activation_bits) == ("int8", 8) else weight.format
@@ -19,8 +40,7 @@ def kernel_format(weight: Weight, activation_bits: int) -> str:
 
 def pack_all(
     weights: dict[str, Weight], source: WeightSource, activation_bits: int, threads: int
-) -> tuple[np.ndarray, dict[str, _native.Tensor]]:
-    """One block of memory, for the sake of huge pages, and where each weight lies in it."""
+) -> Packed:
     formats = {name: kernel_format(weight, activation_bits) for name, weight in weights.items()}
     places, end = {}, 0
     for name, weight in weights.items():
@@ -34,10 +54,11 @@ def pack_all(
         ]
     for job in jobs:
         job.result()
-    return memory, {
+    tensors = {
         name: _native.Tensor(memory.ctypes.data + places[name].start, weight.shape, formats[name])
         for name, weight in weights.items()
     }
+    return Packed(memory, tensors)
 
 
 def _row_bytes(weight: Weight) -> tuple[int, int]:

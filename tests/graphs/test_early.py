@@ -9,7 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 from engine.control.names import make_policy
-from graphs.backends import cpu
+from graphs.backends import cpu, cpu_packing
 from graphs.build import estimate, profiler
 from graphs.build.early import EarlyStart, shortened
 from graphs.build.prepared import is_prepared, prepare
@@ -111,6 +111,17 @@ def test_an_early_start_stores_no_check_or_profile_until_it_is_finished(fresh, d
         assert start(fresh)[1].profile == ready.profile
     assert early.finish(lambda: False).profile == prepare(fresh, 1).profile != ready.profile
     assert sorted(path.name[:5] for path in fresh.path.glob("measured/*/*")) == ["check", "profi"]
+
+
+def test_the_checks_and_timings_of_an_early_start_share_the_serving_weights(fresh, monkeypatch):
+    packs, pack_all = [], cpu_packing.pack_all
+    monkeypatch.setattr(cpu_packing, "pack_all", lambda *given: packs.append(1) or pack_all(*given))
+    early = EarlyStart(fresh, 1)
+    with contextlib.closing(early.load(None, 0)[1].device):
+        assert early.finish(lambda: False)
+    assert len(packs) == 2  # the target's and the draft's
+    early.load(None, 0)[1].device.close()
+    assert len(packs) == 4  # as nothing outlived the last device
 
 
 def test_other_bits_in_the_short_check_leave_the_verdict_to_the_full_one(fresh, monkeypatch):

@@ -21,11 +21,11 @@ def placed(array):
 def multiply(isa, format, matrix, x, threads=1, slots=0):
     format, bits = ("int8", 8) if format == "w8a8" else (format, 16)
     stored, weight = quantize(matrix, format), Weight(format, {"": matrix.shape}, matrix=True)
-    _memory, fields = pack_all({"weight": weight}, lambda _: stored, bits, threads)
+    packed = pack_all({"weight": weight}, lambda _: stored, bits, threads)
     rows = placed(np.zeros(len(x), records.ROW))
     rows["slot"] = slots
     x, out = placed(x), placed(np.zeros((len(x), len(matrix)), np.float32))
-    fields |= {
+    fields = packed.tensors | {
         name: _native.Tensor(array.ctypes.data, array.shape)
         for name, array in {"rows": rows, "x": x, "out": out}.items()
     }
@@ -88,10 +88,10 @@ def test_a_non_finite_input_spoils_its_own_row_and_no_other(isa, format, bad):
 @pytest.mark.parametrize("format", ["bf16", "int8", "w8a8", "int4"])
 def test_a_large_matrix_gives_a_row_the_same_bits_however_it_is_shared_out(isa, format):
     random = np.random.default_rng(0)
-    matrix, x = (random.standard_normal((rows, 1100), np.float32) for rows in (1555, 19))
+    matrix, x = (random.standard_normal((rows, 1100), np.float32) for rows in (1555, 61))
     whole, weights = multiply(isa, format, matrix, x)
     assert np.abs(whole - x @ weights.T).max() < {"int4": 1.5, "w8a8": 1}.get(format, 0.01)
-    for threads, rows in ((2, 1), (3, 2), (2, 7), (3, 19)):
+    for threads, rows in ((2, 1), (3, 2), (2, 7), (3, 19), (2, 61)):
         live = np.arange(rows) % 4 != 2
         out, _ = multiply(isa, format, matrix, x[:rows], threads, slots=live - 1)
         assert out[live].tobytes() == whole[:rows][live].tobytes() and not out[~live].any()

@@ -91,7 +91,7 @@ def test_unloading_lets_go_of_the_draft_s_weights_and_pool(bundle):
     core = make_core(bundle, "fixed:3")
     device, request = core.runner.device, ([5, 6], Sampling(max_tokens=20))
     expected = generate(core, [request])
-    held = [weakref.ref(one) for one in (device._packed_draft, device.arrays["draft.pool"])]
+    held = [weakref.ref(one) for one in (device._packed_draft.memory, device.arrays["draft.pool"])]
     core.move_to(Level.UNLOADED)
     assert [one() for one in held] == [None, None] and generate(core, [request]) == expected
 
