@@ -27,7 +27,7 @@ struct WideDot {
 };
 
 struct ByteDot {
-  static constexpr int BIAS = 128;
+  static constexpr int BIAS = 128, RUNNING = 12;  // which leaves registers for as many totals
 
   static INLINE __m512i weights(const char* at) { return load<__m512i>(at); }
   static INLINE void add(Ints& sum, __m512i w, Ints x) {

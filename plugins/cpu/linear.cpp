@@ -11,12 +11,12 @@ constexpr int OWN_ROWS = 8;
 // Where each task's panels begin, and the last one's end. Every thread gets one long stream, and
 // then ever shorter ones, so that all finish together.
 std::vector<int> share_panels(int panels, size_t panel_bytes, int threads) {
-  constexpr int WHOLE = 2;  // the most streams
   const int least = std::max(1, int(LEAST_TASK_BYTES / panel_bytes));
   std::vector<int> starts = {0};
   while (starts.back() < panels) {
     const int even = ceil_div(panels - starts.back(), threads);
-    const int size = ceil_div(even < 2 * least ? even : even * 3 / 4, WHOLE) * WHOLE;
+    const int share = even < 2 * least ? even : even * 3 / 4;
+    const int size = ceil_div(share, MOST_STREAMS) * MOST_STREAMS;
     for (int thread = 0; thread < threads && starts.back() < panels; thread++)
       starts.push_back(std::min(panels, starts.back() + size));
   }

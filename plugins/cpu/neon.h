@@ -43,7 +43,7 @@ struct WideDot {
 
 // Both sides of its dot product are signed, so the weights' bias is taken off again.
 struct ByteDot {
-  static constexpr int BIAS = 0;
+  static constexpr int BIAS = 0, RUNNING = SUMS;
 
   static INLINE int8x16_t weights(const char* at) {
     return vreinterpretq_s8_u32(load<Words>(at) ^ 0x80808080);

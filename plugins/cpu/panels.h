@@ -58,13 +58,6 @@ struct BytePanels {
   static INLINE const char* four(const Reading<P>& reading, int v, size_t input) {
     return reading.group(v) + input * PANEL + v % PARTS * sizeof(Words);
   }
-  // For each line read. A tile after the first finds the panel in the second cache, and these
-  // products are too quick to wait even for that.
-  template <int P>
-  static INLINE void prefetch_line(Reading<P>& reading, size_t input) {
-    reading.prefetch_line();
-    EACH(p, P) __builtin_prefetch(four(reading, p * PARTS, input) + 8 * LINE);
-  }
   static float weight(const char* block, int lane, int input) {
     const int level = uint8_t(block[input / 4 * LINE + lane * 4 + input % 4]) - 128;
     return level * scales_of<BLOCK>(block, lane / LANES)[lane % LANES];

@@ -68,7 +68,8 @@ struct WideDot {
 
 // Exact sums of 8-bit weights times 8-bit levels: in each lane, four of each.
 struct ByteDot {
-  static constexpr int BIAS = 0;  // what `weights` leaves of the 128 that is added to each
+  static constexpr int BIAS = 0;        // what `weights` leaves of the 128 that is added to each
+  static constexpr int RUNNING = SUMS;  // a tile's sums, each of which has a total beside it
   typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
   struct Bytes {
     Shorts even, odd;

@@ -6,6 +6,11 @@
 namespace ISA {
 
 constexpr size_t LEAST_TASK_BYTES = 128 << 10;  // a stream takes a while to reach its pace
+constexpr int MOST_STREAMS = 2;
+constexpr int SPAN_LEAD = 2 << 10;  // how much further than one span the prefetches run
+
+// With many tiles memory is no longer the limit, and longer spans store their totals less often.
+constexpr int span_bytes(int tiles) { return std::max(8, tiles) << 10; }
 
 // The rows that are not padding, dealt evenly into tiles. It opens a thread's own scratch.
 struct alignas(LINE) Live {
@@ -41,8 +46,10 @@ struct Product {
   int panel_outputs() const { return gated() ? PANEL / 2 : PANEL; }
   int panels() const { return ceil_div(outputs, panel_outputs()); }
 
-  // A thread's own scratch holds the live rows, one row of floats, and perhaps the prepared rows.
-  size_t floats_at() const { return sizeof(Live) + ceil_div(count * sizeof(int), LINE) * LINE; }
+  // A thread's own scratch holds the live rows, their totals with one more for finish_gated to read
+  // into, one row of floats, and perhaps the prepared rows.
+  size_t totals_at() const { return sizeof(Live) + ceil_div(count * sizeof(int), LINE) * LINE; }
+  size_t floats_at() const { return totals_at() + (count * MOST_STREAMS + 1) * sizeof(float[PANEL]); }
   size_t prepared_at() const { return floats_at() + groups * Format::GROUP * sizeof(float); }
   size_t prepared_bytes() const { return size_t(count) * groups * sizeof(Prepared); }
   Live& live(Scratch scratch) const { return *reinterpret_cast<Live*>(scratch.own); }
@@ -97,44 +104,63 @@ struct Product {
   // last panel, to no effect.
   template <int R, int P>
   void multiply_panels(int begin, int end, size_t ahead, Scratch scratch) const {
+    static_assert(P <= MOST_STREAMS);
     Live& found = live(scratch);
-    const int run = ceil_div(end - begin, P), tiles = found.tiles;
+    float* totals = reinterpret_cast<float*>(scratch.own + totals_at());  // [rows][P][PANEL]
+    const int run = ceil_div(end - begin, P);
     for (int panel = begin; panel < begin + run; panel++) {
-      Reading<P> reading = {{}, 0, ahead, ceil_div(LINE / 2, tiles) * 2};
+      Reading<P> reading = {{}, 0, ahead, ceil_div(LINE / 2, found.tiles) * 2};
       EACH(p, P) reading.panels[p] = weight + std::min(panel + p * run, end - 1) * panel_bytes;
+      for (int r = 0; r < found.count; r++) {
+        const float* row = out + size_t(found.rows()[r]) * outputs;
+        EACH(p, P) prefetch(row + (panel + p * run) * panel_outputs());
+      }
+      std::fill_n(totals, (found.count * P + 1) * PANEL, 0.0f);
+      multiply_spans<R>(reading, found, prepared(scratch), totals);
+      for (int r = 0; r < found.count; r++)
+        for (int p = 0; p < P && panel + p * run < end; p++)
+          finish(found.rows()[r], panel + p * run, totals + (r * P + p) * PANEL);
+    }
+  }
+
+  // All tiles take a span of groups before any takes the next, so that only the first has to bring
+  // it into the nearest cache. Each fetches a share of the next span, so memory is never idle.
+  template <int R, int P>
+  INLINE void multiply_spans(Reading<P> reading, const Live& found, const Prepared* rows,
+                             float* totals) const {
+    const int tiles = found.tiles;
+    const int span = tiles == 1 ? groups : ceil_div(span_bytes(tiles), Format::BLOCK);
+    for (int group = 0; group < groups; group += span) {
+      const int taken = std::min(span, groups - group);
+      reading.at = size_t(group) * Format::BLOCK;
+      const size_t next = reading.at + std::min(span, groups) * Format::BLOCK + SPAN_LEAD;
       for (int tile = 0; tile < tiles; tile++) {
-        // Several tiles each fetch a share of the next panel, so that memory is never idle.
-        if (tiles > 1) reading.ahead = panel_bytes + tile * panel_bytes / tiles;
+        if (tiles > 1) reading.ahead = next + size_t(tile) * taken * Format::BLOCK / tiles;
         const int first = found.first(tile), size = found.first(tile + 1) - first;
-        for (int r = 0; r < size; r++) {
-          const float* row = out + size_t(found.rows()[first + r]) * outputs;
-          EACH(p, P) prefetch(row + (panel + p * run) * panel_outputs());
-        }
-        alignas(LINE) float totals[R * P + 1][PANEL];  // finish_gated reads past the last
-        std::fill_n(totals[size * P], PANEL, 0.0f);
-        multiply_tile<R>(size, reading, prepared(scratch) + size_t(first) * groups, totals[0]);
-        for (int r = 0; r < size; r++)
-          for (int p = 0; p < P && panel + p * run < end; p++)
-            finish(found.rows()[first + r], panel + p * run, totals[r * P + p]);
+        const Prepared* from = rows + size_t(first) * groups + group * size;
+        multiply_tile<R>(size, reading, from, taken, totals + first * P * PANEL);
       }
     }
   }
 
   template <int R, int P>
-  INLINE void multiply_tile(int size, Reading<P> reading, const Prepared* from, float* to) const {
+  static INLINE void multiply_tile(int size, const Reading<P>& reading, const Prepared* from,
+                                   int groups, float* to) {
     if constexpr (R > 1)
-      if (size < R) return multiply_tile<R - 1>(size, reading, from, to);
+      if (size < R) return multiply_tile<R - 1>(size, reading, from, groups, to);
     multiply_rows<R>(reading, from, groups, to);
   }
 
-  // Not inlined, so that it has the registers to itself.
-  template <int R, int P>
-  __attribute__((noinline)) static void multiply_rows(Reading<P> reading, const Prepared* from,
+  // Adds to the totals at `to`. Not inlined, so that it has the registers to itself.
+  template <int R, int P, int V = P * PARTS>
+  __attribute__((noinline)) static void multiply_rows(const Reading<P>& start, const Prepared* from,
                                                       int groups, float* to) {
-    Floats totals[R][P * PARTS] = {};
+    Reading<P> reading = start;
+    Floats totals[R][V];
+    EACH(r, R) EACH(v, V) totals[r][v] = load<Floats>(to + (r * V + v) * LANES);
     for (int group = 0; group < groups; group++, from += R, reading.at += Format::BLOCK)
       Format::template multiply<R, P>(reading, from, totals);
-    EACH(r, R) EACH(v, P * PARTS) store(to + (r * P * PARTS + v) * LANES, totals[r][v]);
+    EACH(r, R) EACH(v, V) store(to + (r * V + v) * LANES, totals[r][v]);
   }
 
   void finish(int row, int panel, const float* totals) const {

@@ -5,7 +5,7 @@
 namespace ISA {
 
 struct W8A8 : BytePanels {
-  static constexpr int ROWS = SUMS / (MANY.streams * PARTS);
+  static constexpr int ROWS = ByteDot::RUNNING / (MANY.streams * PARTS);
   static constexpr int RUN = 32, RUNS = GROUP / RUN;  // activations that share a scale
   struct Prepared {
     int8_t levels[GROUP];
@@ -24,12 +24,12 @@ struct W8A8 : BytePanels {
 
   template <int R, int P, int V = P * PARTS>
   static INLINE void multiply(Reading<P>& reading, const Prepared* rows, Floats (&totals)[R][V]) {
-    for (int run = 0; run < RUNS; run++) {
+    EACH(run, RUNS) {
       Ints sums[R][V];
       EACH(r, R) EACH(v, V) sums[r][v] = splat(rows[r].starts[run]);
       EACH(turn, RUN / 4) {
         const int input = run * RUN + 4 * turn;
-        prefetch_line(reading, input);
+        reading.prefetch_line();
         decltype(ByteDot::weights(nullptr)) weights[V];
         EACH(v, V) weights[v] = ByteDot::weights(four(reading, v, input));
         EACH(r, R) {

@@ -60,7 +60,7 @@ struct W8A8 : BytePanels {
       const size_t input = run * RUN;
       Words weights[2][V];
       EACH(half, 2) {
-        prefetch_line(reading, input + 4 * half);
+        reading.prefetch_line();
         EACH(v, V) weights[half][v] = load<Words>(four(reading, v, input + 4 * half));
       }
       EACH(r, R) {
