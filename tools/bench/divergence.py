@@ -10,8 +10,9 @@ import click
 import msgspec
 import numpy as np
 
-from graphs.backends import Progress
-from graphs.build.prepared import open_rig, prepare
+from graphs.backends import Progress, get_backend
+from graphs.build.prepared import ensure_check, open_rig
+from graphs.bundle.derived import ensure_derived, origin_here
 from graphs.bundle.source import Bundle
 from graphs.checkpoints.tokenizer import read_tokenizer
 from graphs.errors import UserError
@@ -110,7 +111,10 @@ def _cut_text(path: Path, bundle: Bundle, windows: int, window: int) -> np.ndarr
 def _bundle_logprobs(
     bundle: Bundle, tokens: np.ndarray, threads: int, progress: Progress
 ) -> Iterator[np.ndarray]:
-    backend, recipe, check, *_ = prepare(bundle, threads, progress)
+    # No timing matters here, and a profile takes minutes.
+    origin = origin_here(bundle)
+    backend, recipe = get_backend(origin.backend), ensure_derived(bundle, origin, progress)
+    check = ensure_check(bundle, recipe, threads, progress)
     with open_rig(backend, recipe, tokens.shape[1], threads, check.tuning) as rig:
         for window in tokens:
             yield window_logprobs(rig, window)
