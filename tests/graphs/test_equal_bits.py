@@ -71,7 +71,7 @@ def test_avx512_without_vnni_gives_the_bits_of_avx2(format, tmp_path, monkeypatc
         monkeypatch.setenv("DRAFTGRAPH_ISA", isa)
         (tmp_path / isa).mkdir()
         with Harness("cpu", tmp_path / isa, 1).rig(odd_sized(format)) as rig:
-            rig.start(0, TOKENS, Sampling(temperature=2, top_p=0.9, seed=1))
+            rig.start(0, TOKENS, Sampling(max_tokens=20, temperature=2, top_p=0.9, seed=1))
             rig.round(Bucket(1, 8, False), [Lane(0, drafts=TOKENS[:8])])
             found.add(rig.logits()[0].tobytes() + rig.device.read("target.draws", 9).tobytes())
     assert len(found) == 1
