@@ -206,7 +206,7 @@ def _work(program: Bucket | Chunk, cell: Cell) -> dict[str, float]:
         return work | {"prompt rows": rows, "prompt attention": rows * tokens}
     lanes = min(program.batch, rows - program.k * (1 + program.tree))
     steps = program.k * program.drafted
-    work |= {"KV": tokens, "attention": tokens * rows / lanes}
+    work |= {"heads": 1, "KV": tokens, "attention": tokens * rows / lanes}
     return work | {"steps": steps, "step rows": steps * lanes, "step KV": steps * tokens}
 
 

@@ -27,7 +27,7 @@ from tools.bench.prompts import Prompt
 from tools.bench.report import figures_of
 from tools.cli import engine
 from tools.plan import fidelity, overhead, regret, workloads
-from tools.plan.recording import record
+from tools.plan.recording import Script, record
 from tools.plan.simulation import Server, Simulation
 from tools.plan.sweep import Work, sweep
 from tools.plan.traces import read_trace
@@ -271,3 +271,11 @@ def test_the_hubs_progress_bars_show_only_at_a_terminal(terminal, monkeypatch, t
     monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
     utils.enable_progress_bars()
     assert hub._download("owner/model", []) == tmp_path
+
+
+def test_a_first_token_pays_for_the_head_which_a_profiled_chunk_never_reaches():
+    spec, work = simulated.SPEC, [Script("chat", [1] * 10, [2], "1", 1)]
+    costs = {bucket.name: surface.Cost(14, 0, 0, 4096) for bucket in spec.buckets}
+    costs |= {chunk.name: surface.Cost(10, 0, 0, 4096) for chunk in spec.chunks}
+    virtual = Simulation(Server(spec, surface.Surface(costs), 2048), "off", work).closed_loop(1)
+    assert virtual.served[0].ttft == pytest.approx(0.014)

@@ -49,7 +49,7 @@ class VirtualDevice(HostBuffers):
         super().__init__({n: b for n, b in buffers.items() if n in _EXCHANGED})
         self._costs, self._scripts, self._clock = surface.costs, scripts, clock
         self._buckets = {bucket.name: bucket for bucket in (*spec.buckets, *spec.mixed_buckets)}
-        self._fit = spec.fitter()
+        self._spec, self._fit = spec, spec.fitter()
         self._checksums: dict[int, int] = {}
         self._slots: dict[int, _Slot] = {}
         factors = [math.exp(residual) for residual in surface.residuals] or [1.0]
@@ -75,9 +75,9 @@ class VirtualDevice(HostBuffers):
             rows, start = sum(one[2] for one in pieces), max(one[1] for one in pieces)
             name = Chunk("target", bucket.prompt).name if bucket else program
             ms = self._ms(name, rows + lanes + drafts, start)
-            if lanes:  # what their context and the drafter add to so many rows
+            if lanes:  # what their context, the drafter and the head add to so many rows
                 ms += self._ms(self._fit(lanes, drafts, steps).name, lanes + drafts, tokens)
-                ms -= self._costs[self._fit(lanes, drafts, 0).name].ms(lanes + drafts, 0)
+                ms -= self._headless_ms(lanes, drafts)
         self.replays += 1
         self._clock.seconds += (
             ms * self._random.choice(self._factors) * self.slowdown(program) / 1000
@@ -89,6 +89,13 @@ class VirtualDevice(HostBuffers):
     def _ms(self, program: str, rows: int, tokens: int) -> float:
         self.unsupported += tokens > self._costs[program].reach
         return self._costs[program].ms(rows, tokens)
+
+    def _headless_ms(self, lanes: int, drafts: int) -> float:
+        """Of so many rows with no context. A chunk is profiled with none that reaches the head."""
+        rows, sizes = lanes + drafts, self._spec.chunk_sizes
+        ms = self._costs[self._fit(lanes, drafts, 0).name].ms(rows, 0)
+        chunk = self._spec.chunk_for("target", min(rows, sizes[-1]))
+        return min(ms, self._costs[chunk.name].ms(rows, 0))
 
     def _round(self, bucket: Bucket) -> tuple[int, int, int, int]:
         """What `begin` and `verify` do. Returns the lanes, drafts, steps and tokens that decode."""
