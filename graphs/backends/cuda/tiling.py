@@ -56,16 +56,16 @@ class Attending(NamedTuple):
     stages: int
 
 
-def attending(padded_dim: int, arch: str, converted: bool) -> Attending:
-    """The widest step that spills no registers. KV that is not fp16 is `converted` in them."""
+def attending(padded_dim: int, arch: str, plain: bool) -> Attending:
+    """The widest step that spills no registers. All but `plain` causal fp16 needs more of them."""
     if padded_dim > 128:  # two sums of 64 such queries would not fit
         return Attending(16, 8192 // padded_dim, 8, 3)
     if padded_dim < 128:
-        return Attending(64, 64, 4, 3)
+        return Attending(64, 64 if plain or arch == "sm_90" else 32, 4, 3)
     if arch == "sm_90":
-        return Attending(64, 32, 4, 4) if converted else Attending(64, 64, 4, 3)
+        return Attending(64, 64, 4, 3) if plain else Attending(64, 32, 4, 4)
     # Without warpgroup products, keys and values pass through registers too.
-    return Attending(64, 32, 4 if arch.startswith("sm_8") else 8, 3)
+    return Attending(64, 32, 8, 3)
 
 
 def query_tiles(rows: int, lanes: int, height: int) -> int:

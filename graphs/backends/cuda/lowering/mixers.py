@@ -36,7 +36,8 @@ class Mixers(Launching):
         layers, entries, _, kv_heads, dim = self._buffers[op.branch].shape
         heads, padded = self._buffers[op.query].shape[1], max(16, power_of_two(dim))
         self._narrowed[op.out] = self._input_type(op.reader)
-        walk = tiling.attending(padded, self._arch, self.type_of(op.pool) != "fp16")
+        plain = self.type_of(op.pool) == "fp16" and not (op.block or op.window)
+        walk = tiling.attending(padded, self._arch, plain)
         splits, group = ceil_div(self._spec.max_context, SPLIT), heads // kv_heads
         across, height = kv_heads * ceil_div(group, walk.queries), max(1, walk.queries // group)
         tiles, wanted = tiling.query_tiles(op.count, op.batch, height), tiling.shares(across)
