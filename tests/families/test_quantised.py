@@ -1,5 +1,6 @@
 """Experts as they are published: gpt-oss in MXFP4, and Qwen3-MoE in FP8."""
 
+import numpy as np
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -7,7 +8,8 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from tests.checkpoints import build
 from tests.families.models import write_family
-from tests.families.test_logits import assert_like_transformers
+from tests.families.test_logits import PROMPT, assert_like_transformers
+from tests.graphs.test_transformers import oracle_logprobs, our_logprobs
 from tests.published.reading import configure
 
 
@@ -23,7 +25,8 @@ def assert_like_its_unpacked_twin(folder, name, settings, pack):
         save_file(own, model / "model.safetensors", metadata={"format": "pt"})
     configure(packed, quantization_config=settings)
     weights = None if name == "gpt-oss" else "fp32"  # int8 holds MXFP4 exactly, and not FP8
-    bundle = build(packed, folder / "bundle", k=(0,), max_context=288, weights=weights)
+    options = {"weights": weights, "activation_bits": 16}  # so that only weights can differ
+    bundle = build(packed, folder / "bundle", k=(0,), max_context=288, **options)
     assert_like_transformers(plain, bundle)
     return bundle.spec.target.weights("target")["target.0.experts_up"].format
 
@@ -50,3 +53,12 @@ def test_each_expert_of_qwen3_has_its_own_fp8_scales(tmp_path):
 
     settings = transformers.FineGrainedFP8Config().to_dict()
     assert assert_like_its_unpacked_twin(tmp_path, "qwen3-moe", settings, pack) == "fp32"
+
+
+def test_experts_take_8_bit_activations(tmp_path):
+    """By the median, since rounding may send a row to another expert."""
+    model = write_family(tmp_path / "model", "qwen3-moe")
+    options = {"weights": "int8", "activation_bits": 8, "k": (0,), "max_context": 288}
+    tokens, ours = our_logprobs(build(model, tmp_path / "bundle", **options), PROMPT, 16)
+    truth = oracle_logprobs(model, [*PROMPT, *tokens[:-1]])[-16:]
+    assert np.median((ours - truth).std(axis=1) / truth.std(axis=1)) < 0.08

@@ -124,7 +124,7 @@ def cuMemGetInfo(free, total):
     free[0], total[0] = memory.capacity() - memory.device.used, memory.capacity()
 
 
-@api(POINTER(c_size_t), c_int)
+@api(POINTER(c_size_t), c_int, context=False)
 def cuDeviceTotalMem(total, device):
     total[0] = memory.capacity()
 
