@@ -6,8 +6,7 @@ from pathlib import Path
 
 from engine.control.names import PROPOSERS
 from engine.proposers.grammar import GrammarProposer
-from engine.request import Request, Submit
-from graphs.sampling import Sampling
+from engine.request import Request, Sequence
 
 ROOT = Path(__file__).parents[1]
 _MUTATORS = {"append", "extend", "insert", "pop", "remove", "clear"}
@@ -30,10 +29,7 @@ def changed(node):
 
 
 def test_each_field_of_a_request_has_one_writer():
-    fields, writers = (
-        vars(Request(Submit(0, [1], Sampling(max_tokens=1)), 9, (0, 0))),
-        defaultdict(set),
-    )
+    fields, writers = {*Request.__slots__, *Sequence.__slots__}, defaultdict(set)
     for path, node in nodes("engine/core", "engine/control", "engine/proposers"):
         found = changed(node)
         if isinstance(found, ast.Attribute) and found.attr in fields:

@@ -51,7 +51,7 @@ class EvidenceEntry(msgspec.Struct, frozen=True):
     summary: str
 
 
-class ReleaseManifest(msgspec.Struct, frozen=True):
+class ReleaseManifest(msgspec.Struct, frozen=True, omit_defaults=True):
     format_version: int
     built_by: str
     parent: str | None

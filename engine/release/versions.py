@@ -104,14 +104,15 @@ def differences(new: Version, old: Version) -> list[str]:
     """What the journal should say of a deploy, beyond the release's id."""
     ours, theirs = (manifest_of(one.id, one.path).source.spec.max_context for one in (new, old))
     found = [f"the longest context goes from {theirs} to {ours}"] * (ours != theirs)
-    ungated = store.open_release(Path(new.path)).manifest.speed_gate_skipped
+    ungated = new.released and store.open_release(Path(new.path)).manifest.speed_gate_skipped
     return found + ["its evaluation did not pass the speed gate"] * ungated
 
 
 def give_same_tokens(one: Version, other: Version) -> bool:
     """If both are also `token-equal`."""
     ours, theirs = (manifest_of(version.id, version.path) for version in (one, other))
-    target = attrgetter("hashes.target_weights", "hashes.target_config", "source.backend")
+    arithmetic = "source.backend", "source.spec.activation_bits", "source.spec.kv"
+    target = attrgetter("hashes.target_weights", "hashes.target_config", *arithmetic)
     return bool(target(ours) == target(theirs))
 
 

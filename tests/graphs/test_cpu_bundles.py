@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 import pytest
 
+from engine.release import versions
 from graphs.build.selfcheck import relative_error
 from graphs.bundle.source import Bundle
 from graphs.errors import UserError
@@ -30,6 +31,8 @@ def test_activations_have_8_bits_unless_16_are_asked_for(usual, target, tmp_path
     wide = build(target, tmp_path / "wide", weights="int8", activation_bits=16)
     assert (usual.spec.activation_bits, wide.spec.activation_bits) == (8, 16)
     assert 1e-4 < relative_error(logits(usual), logits(wide)) < 0.05
+    ours, theirs = (versions.of_bundle(one, "off", 1) for one in (usual, wide))
+    assert versions.give_same_tokens(ours, ours) and not versions.give_same_tokens(ours, theirs)
     with pytest.raises(UserError, match="--activation-bits is for the cpu back end"):
         build(target, tmp_path / "other", backend="reference", activation_bits=8)
 

@@ -108,7 +108,7 @@ def test_a_file_is_served_with_its_own_template_and_built_again_only_when_it_cha
     assert not built
     assert Build(str(path), SMALL).text.defaults.temperature == 0.6
     write_gguf(path, "Q8_0")
-    ensure_cached(str(path), SMALL, lambda one, out: built.append(one))
+    ensure_cached(str(path), SMALL, lambda one, out: (built.append(one), one.write(out, 1)))
     assert (built[0].spec.target.format, built[0].text.chat_template) == ("int8", TEMPLATE)
 
 

@@ -221,7 +221,7 @@ def test_mxfp4_experts_are_runs_of_rows_as_transformers_unpacks_them(tmp_path):
     [(name, tensor)] = Mxfp4().tensors(tmp_path, ["file"]).items()
     assert (name, tensor.shape) == ("up.weight", (3, 8, 96))
     np.testing.assert_array_equal(tensor.floats(slice(8, 16)), truth)
-    values, steps, group, _ = tensor.levels(slice(8, 16))
+    values, steps, group, *_ = tensor.levels(slice(8, 16))
     np.testing.assert_array_equal(values * steps.repeat(group, 1)[:, :96], truth)
 
 

@@ -32,7 +32,7 @@ def call(command, *words):
 
 def test_each_step_is_paired_with_the_rivals_of_as_many_rows(bundle, tmp_path, monkeypatch):
     monkeypatch.setattr("graphs.backends.cpu.CpuDevice.bandwidth", lambda _: 1e9)
-    flags = ["--rows", "1,16", "--prefill", "70,9", "--context", 20, "--turns", 2]
+    flags = ["--rows", "1,16", "--prefill", 70, "--prefill", 9, "--context", 20, "--turns", 2]
     rival = shlex.join([sys.executable, "-c", RIVAL])
     call(steps, bundle.path, "--context", 0, "--turns", 2, "--llama-bench", rival)
     quick, slow = f"{rival} --expect 20", f"{rival} --expect 20 --ms 3"
@@ -46,7 +46,6 @@ def test_each_step_is_paired_with_the_rivals_of_as_many_rows(bundle, tmp_path, m
             assert timed["ratio"]["value"] == pytest.approx(2 * ms / sum(one["ms"]))
     for bad, named in (
         (["--rows", 17], "1 to 16"),
-        (["--prefill", "4,0"], "at least 1"),
         (["--context", 512], "needs a context"),
         (["--llama-bench", "false"], "it failed"),
         (["--llama-bench", tmp_path / "none"], "No such file"),

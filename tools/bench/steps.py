@@ -162,7 +162,9 @@ def _print(report: StepsReport) -> None:
 @click.command()
 @bundle_argument
 @list_option("--rows", "1", "Of each step.")
-@list_option("--prefill", None, "Also prefill so many tokens.")
+@click.option(
+    "--prefill", type=click.IntRange(min=1), multiple=True, help="Also prefill so many tokens."
+)
 @option("--context", click.IntRange(min=0), 128, "Tokens already cached.")
 @option("--turns", click.IntRange(min=1), 6)
 @click.option(
@@ -176,7 +178,7 @@ def _print(report: StepsReport) -> None:
 def steps(
     bundle: Bundle,
     rows: list[int],
-    prefill: list[int] | None,
+    prefill: tuple[int, ...],
     context: int,
     turns: int,
     llama_bench: tuple[str, ...],
@@ -185,11 +187,9 @@ def steps(
     """Time steps of one request, each a token and its drafts, without the draft model."""
     spec = bundle.spec
     works = [Timed("step", count) for count in dict.fromkeys(rows)]
-    works += [Timed("prefill", count) for count in dict.fromkeys(prefill or ())]
-    if min(prefill or [1]) < 1:
-        raise UserError("--prefill takes at least 1 token")
+    works += [Timed("prefill", count) for count in dict.fromkeys(prefill)]
     widest = max(_bucket(spec, count).rows for count in rows)
-    if (tokens := context + max([widest + 1, *(prefill or ())])) > spec.max_context:
+    if (tokens := context + max([widest + 1, *prefill])) > spec.max_context:
         raise UserError(f"this needs a context of {tokens}; the bundle's is {spec.max_context}")
     with show_progress() as progress:
         backend, recipe, check, profile, _ = prepare(bundle, threads, progress)

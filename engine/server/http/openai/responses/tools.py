@@ -30,7 +30,7 @@ class _Format(msgspec.Struct):
     definition: str = ""
 
     def __post_init__(self) -> None:
-        if self.type == "grammar" and self.syntax != "regex":
+        if self.type != "text" and self.syntax != "regex":
             raise ValueError(f"a grammar in `{self.syntax[:40]}` is not supported; `regex` is")
 
 
@@ -41,7 +41,7 @@ class _Custom(_Tagged, tag="custom"):
 
     def schema(self) -> Fields:
         text = {"type": "string"}
-        if self.format and self.format.type == "grammar":
+        if self.format and self.format.type != "text":
             text["pattern"] = f"^(?:{self.format.definition})$"
         shape = {"properties": {CUSTOM_INPUT: text}, "required": [CUSTOM_INPUT]}
         parameters = {"type": "object", **shape, "additionalProperties": False}
