@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
 from msgspec.structs import replace
@@ -26,7 +27,8 @@ class Replicas:
     def __init__(self, handle: DeploymentHandle[Any]) -> None:
         self._handle, self._totals = handle, Totals()
         self.stats: Stats | None = None
-        self._silent = False  # whether no replica answered the last question
+        self._heard = 0  # times that a replica has sent tokens
+        self._silent_at: int | None = None  # `_heard` at the last question, if none answered it
         self._checking: asyncio.Task[list[Report]] | None = None
         # Never done: Ray goes on starting replicas.
         self.lost: asyncio.Future[str] = asyncio.get_running_loop().create_future()
@@ -40,11 +42,16 @@ class Replicas:
         """As last found. Asking has it looked at again, so that an unused service is left idle."""
         if self._checking is None or self._checking.done():
             self._checking = asyncio.create_task(self._reports(AskStats()))
-        return "no replica answers; see `serve status`" if self._silent else None
+        silent = self._silent_at == self._heard
+        return "no replica answers; see `serve status`" if silent else None
 
     def route(self, job: Job) -> "_Route":
         options = {"method_name": "run", "session_id": conversation_of(job)}
-        return _Route(self._handle.options(stream=True, **options))  # type: ignore[arg-type]
+        handle = self._handle.options(stream=True, **options)  # type: ignore[arg-type]
+        return _Route(handle, self._hear)
+
+    def _hear(self) -> None:
+        self._heard += 1
 
     def ask(self, question: AskStats | AskDecisions) -> "asyncio.Future[Any]":
         return asyncio.create_task(self._ask(question))
@@ -59,8 +66,9 @@ class Replicas:
         raise RequestError("core_died", "no replica has answered yet; see `serve status`")
 
     async def _reports(self, question: AskStats | AskDecisions) -> list[Report]:
+        heard = self._heard
         reports = [one for one in await self._broadcast(question) if isinstance(one, Report)]
-        self._silent = not reports
+        self._silent_at = None if reports else heard
         return reports
 
     async def _broadcast(self, question: AskStats | AskDecisions) -> list[Any]:
@@ -76,9 +84,15 @@ class Replicas:
 
 class _Route(NamedTuple):
     handle: DeploymentHandle[Any]
+    on_tokens: Callable[[], None]
 
     def submit(self, submit: Submit, listener: Listener) -> Cancel:
-        return _Relay(self.handle, submit, listener).cancel
+        def hear(event: Emitted | Failed) -> None:
+            if isinstance(event, Emitted):
+                self.on_tokens()
+            listener(event)
+
+        return _Relay(self.handle, submit, hear).cancel
 
 
 class _Relay:

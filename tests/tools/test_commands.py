@@ -100,14 +100,18 @@ def assert_unharmed(earlier):
     engine("inspect", earlier.path, "--verify")
 
 
-@pytest.mark.parametrize("room", [20_000, 100_000], ids=["in the source", "in the derived set"])
-def test_a_disk_that_fills_during_a_build_harms_no_earlier_bundle(room, target, tmp_path):
+@pytest.mark.parametrize(
+    ("room", "flags"),
+    [(20_000, ()), (100_000, ("--k", "0,1,2,3,4,5,6,7", "--batch", "1,2,3,4,5,6,7,8"))],
+    ids=["in the source", "in the derived set"],
+)
+def test_a_disk_that_fills_during_a_build_harms_no_earlier_bundle(room, flags, target, tmp_path):
     earlier = build(target, tmp_path / "b", weights="int8")
 
     def limit():
         resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
 
-    run = engine("build", target, "-o", earlier.path, *SMALL, status=1, preexec_fn=limit)
+    run = engine("build", target, "-o", earlier.path, *SMALL, *flags, status=1, preexec_fn=limit)
     assert "free some disk space" in run.stderr
     assert_unharmed(earlier)
 
