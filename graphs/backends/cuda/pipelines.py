@@ -63,7 +63,7 @@ _LEVELS = {
     ],
     16: [Pipeline(16, 64, 256, 4)],
     32: [Pipeline(32, 64, 128, 4), Pipeline(32, 128, 128, 4, 8)],
-    4096: [Pipeline(64, 64, 128, 2), Pipeline(32, 128, 128, 3, 8)],
+    4096: [Pipeline(32, 128, 128, 3, 8), Pipeline(32, 64, 128, 4)],  # 64 rows would spill
 }
 
 
