@@ -123,6 +123,15 @@ kv_tokens_flag = option(
     click.IntRange(min=1),
     help="Size of the KV pool; never less than one context.  [default: a quarter of free memory]",
 )
+policy_flag = option(
+    "--policy", str, "adaptive", "adaptive, off, fixed:K, tree:N or schedule:1-2=5,3-8=1."
+)
+prefix_cache_flag = option(
+    "--prefix-cache/--no-prefix-cache",
+    bool,
+    True,
+    "Keep the KV of earlier requests for those that begin alike.",
+)
 # What a core is told, whether it is real or simulated.
 core_flags = stacked(
     option(

@@ -1,7 +1,6 @@
 """Sends a batch's lines through the server's routes, and writes their results in order."""
 
 import asyncio
-import secrets
 from collections.abc import AsyncIterator, Callable, Mapping
 
 import msgspec
@@ -10,6 +9,7 @@ from engine.server.access import Keys
 from engine.server.generation import Generator, own_fault
 from engine.server.http.calls import json_reply
 from engine.server.http.errors import error_body
+from engine.server.http.gateway import new_request_id
 from engine.server.http.router import Router
 from graphs.errors import UserError
 from tools.batch.requests import Line
@@ -80,7 +80,7 @@ class Answering:
         if refusal := self._generator.refusal:  # not the line's fault, so a later run tries again
             raise UserError(str(refusal))
         status, body = (reply.status, reply.body) if reply else (200, bytes(call.written))
-        return place, line, Response(status, f"req_{secrets.token_hex(12)}", msgspec.Raw(body))
+        return place, line, Response(status, new_request_id(), msgspec.Raw(body))
 
     async def _collect(self) -> None:
         self._running.remove(task := await self._ended.get())

@@ -27,7 +27,7 @@ from graphs.errors import UserError, tell
 from tools.batch.answering import Answering
 from tools.batch.requests import Line, count_requests, read_requests
 from tools.batch.results import Results
-from tools.flags import FILE, build_flags, core_flags, grouped, option
+from tools.flags import FILE, build_flags, core_flags, grouped, policy_flag, prefix_cache_flag
 from tools.progress import show_count, show_progress
 
 _ANY_QUEUE = 2**24  # few lines run at a time, but each may ask for hundreds of choices
@@ -37,13 +37,8 @@ _ANY_QUEUE = 2**24  # few lines run at a time, but each may ask for hundreds of 
 @click.argument("bundle", metavar="BUNDLE|MODEL")
 @click.argument("requests", type=FILE, metavar="REQUESTS.jsonl")
 @click.option("-o", "--output", required=True, type=FILE, metavar="RESULTS.jsonl")
-@option("--policy", str, "adaptive", "adaptive, off, fixed:K, tree:N or schedule:1-2=5,3-8=1.")
-@option(
-    "--prefix-cache/--no-prefix-cache",
-    bool,
-    True,
-    "Keep the KV of earlier requests for those that begin alike.",
-)
+@policy_flag
+@prefix_cache_flag
 @core_flags
 @grouped("start", Start)
 @build_flags

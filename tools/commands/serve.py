@@ -35,7 +35,17 @@ from graphs.bundle.source import Bundle
 from graphs.errors import UserError, tell
 from tools.chat import chat
 from tools.config import config_flag
-from tools.flags import FILE, Between, Positive, build_flags, core_flags, grouped, option
+from tools.flags import (
+    FILE,
+    Between,
+    Positive,
+    build_flags,
+    core_flags,
+    grouped,
+    option,
+    policy_flag,
+    prefix_cache_flag,
+)
 from tools.progress import show_progress
 
 
@@ -97,7 +107,7 @@ from tools.progress import show_progress
     metavar="MS",
     help="A time a token that the guards defend.",
 )
-@option("--policy", str, "adaptive", "adaptive, off, fixed:K, tree:N or schedule:1-2=5,3-8=1.")
+@policy_flag
 @click.option("--remote-draft", metavar="HOST:PORT", help="Of an `engine draft-serve`.")
 @option("--remote-key-file", FILE, help="For that drafter.  [default: the API key]")
 @option(
@@ -118,12 +128,7 @@ from tools.progress import show_progress
     Limits().max_queue,
     "Requests that may wait for a slot. Any more are refused.",
 )
-@option(
-    "--prefix-cache/--no-prefix-cache",
-    bool,
-    True,
-    "Keep the KV of earlier requests for those that begin alike.",
-)
+@prefix_cache_flag
 @core_flags
 @grouped("start", Start)
 @grouped("listeners", Listeners)

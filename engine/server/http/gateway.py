@@ -26,7 +26,7 @@ class Gateway:
     async def answer(self, http: Call, client: str | None = None) -> Reply | None:
         """None if the reply was written to `http`."""
         given = http.headers.get("X-Request-Id") or http.headers.get("Request-Id", "")
-        id = given if _SANE_ID.fullmatch(given) else _new_id()
+        id = given if _SANE_ID.fullmatch(given) else new_request_id()
         call = _Stamped(http, _id_headers(id) | self._origins.reply_headers(http.headers))
         trace, began, reply = Trace(), time.monotonic(), None
         token = TRACE.set(trace)
@@ -50,7 +50,7 @@ class Gateway:
 
     def turn_away(self, error: RequestError, client: str | None) -> Reply:
         """For a connection whose request is never read."""
-        reply, id = json_reply(error_body(error), status_of(error)), _new_id()
+        reply, id = json_reply(error_body(error), status_of(error)), new_request_id()
         self._log.write({"id": id, "client": client, "status": reply.status}, error=error)
         return reply._replace(headers={**reply.headers, **_id_headers(id)})
 
@@ -68,7 +68,7 @@ class Gateway:
         return not unasked or status in _REFUSED_ORDER
 
 
-def _new_id() -> str:
+def new_request_id() -> str:
     return f"req_{secrets.token_hex(12)}"
 
 
