@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 from hypothesis import settings
@@ -18,6 +19,12 @@ def cache(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cache")
     os.environ["DRAFTGRAPH_CACHE"] = str(folder)
     return folder
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_bundles_from_other_files(cache):
+    """Which files share a process changes from run to run. Compiled kernels are kept."""
+    shutil.rmtree(cache / "bundles", ignore_errors=True)
 
 
 @pytest.fixture(scope="session")

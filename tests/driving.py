@@ -19,17 +19,29 @@ from engine.core.loop import Core
 from engine.core.messages import Limits
 from engine.request import Submit
 from graphs.build.prepared import open_rig, prepare
+from graphs.bundle.surface import Cost
+from graphs.storage import write_record
+from tests.simulated import surface
 
 ENGINE = str(Path(sys.executable).with_name("engine"))
 
 
-def make_core(bundle, policy="off", kv_tokens=None, threads=1, **limits):
-    """By default no step is short of time, so that what it does is the same on any machine."""
+def make_core(bundle, policy="off", kv_tokens=None, threads=1, draft_ms=5.0, **limits):
+    """It does the same on any machine: prices are made up, and by default time is never short."""
     prepared = prepare(bundle, 1)
     prepared = prepared._replace(profile=replace(prepared.profile, threads=threads))
-    policy = make_policy(policy, bundle.spec, prepared.profile.surface)
+    policy = make_policy(policy, bundle.spec, surface(bundle.spec, draft_ms))
+    policy.costs.observe = lambda seen: None
     limits = Limits(**{"max_gap_ms": math.inf} | limits)
     return Core(prepared.load(kv_tokens), policy, limits=limits)
+
+
+def make_up_profile(path):
+    """For a server that must speculate: one slow sample of a tiny model could talk it out of it."""
+    [file] = path.glob("measured/*/profile-*.json")
+    profile = json.loads(file.read_text())
+    costs = dict.fromkeys(profile["timings"], Cost(45, 1, 0, 2**20))
+    write_record(file, profile | {"surface": profile["surface"] | {"costs": costs}})
 
 
 def rig_of(bundle, threads=1):

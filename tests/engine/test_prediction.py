@@ -82,7 +82,8 @@ def undrafted(target, tmp_path_factory):
 @pytest.mark.parametrize("which", ["bundle", "undrafted"])
 def test_a_good_one_is_drafted_and_none_changes_the_answer(which, policy, request):
     bundle = request.getfixturevalue(which)
-    core, [plain] = make_core(bundle, policy), generate(make_core(bundle), [ASKED])
+    core = make_core(bundle, policy, draft_ms=90)  # too dear to use
+    [plain] = generate(make_core(bundle), [ASKED])
     edited = [*plain[:30], 9, 9, *plain[33:80], *plain[90:]]
     for key, prediction in enumerate([edited, plain[::-1], []]):
         core.scheduler.submit(Submit(key, *ASKED, prediction=prediction))

@@ -13,7 +13,7 @@ from safetensors.numpy import save_file
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from tests.checkpoints import CONFIG, random_tensors, write_checkpoint
-from tests.driving import Client, engine, running_server, serve_lines
+from tests.driving import Client, engine, make_up_profile, running_server, serve_lines
 from tests.extending.drafters.tapping import Tapping
 from tools.selftest.harness import Harness, Subject
 from tools.selftest.models import TINY, make_spec, random_weights
@@ -99,6 +99,7 @@ def test_a_new_kind_of_drafter_is_told_by_its_config(toy_bundle):
 
 @pytest.mark.parametrize("policy", ["fixed:3@stutter", "adaptive@stutter"])
 def test_a_new_proposer_is_served_priced_and_counted_under_its_name(policy, toy_bundle):
+    make_up_profile(toy_bundle)
     flags = ["--socket", "127.0.0.1:0", "--policy", policy]
     request = {"prompt_ids": PROMPT, "max_tokens": 200, "logit_bias": {"7": 100}, "stream": False}
     server = running_server(toy_bundle, *flags, **with_toys())
