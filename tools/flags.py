@@ -121,7 +121,8 @@ threads_flag = option(
 kv_tokens_flag = option(
     "--kv-tokens",
     click.IntRange(min=1),
-    help="Size of the KV pool; never less than one context.  [default: a quarter of free memory]",
+    help="Size of the KV pool; never less than one context.  "
+    "[default: a quarter of free memory; 90% to serve a bundle on a GPU]",
 )
 policy_flag = option(
     "--policy", str, "adaptive", "adaptive, off, fixed:K, tree:N or schedule:1-2=5,3-8=1."

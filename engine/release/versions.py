@@ -2,7 +2,6 @@
 
 import functools
 import os
-from operator import attrgetter
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -111,9 +110,7 @@ def differences(new: Version, old: Version) -> list[str]:
 def give_same_tokens(one: Version, other: Version) -> bool:
     """If both are also `token-equal`."""
     ours, theirs = (manifest_of(version.id, version.path) for version in (one, other))
-    arithmetic = "source.backend", "source.spec.activation_bits", "source.spec.kv"
-    target = attrgetter("hashes.target_weights", "hashes.target_config", *arithmetic)
-    return bool(target(ours) == target(theirs))
+    return ours.arithmetic == theirs.arithmetic
 
 
 def resume(journal: Journal, given: Version) -> tuple[State, Cause]:

@@ -68,6 +68,13 @@ class Manifest(msgspec.Struct, frozen=True):
     hashes: Hashes
     source: Source
 
+    @property
+    def arithmetic(self) -> tuple[object, ...]:
+        """All that decides the logits. The drafter and the sizes change only the speed."""
+        hashes, spec = self.hashes, self.source.spec
+        target = hashes.target_weights, hashes.target_config
+        return *target, self.source.backend, spec.activation_bits, spec.kv
+
 
 def engine_version() -> str:
     try:

@@ -222,7 +222,10 @@ def test_another_model_another_template_and_a_second_run_are_refused(bundle, fil
     other = build(write_checkpoint(tmp_path / "m", seed=1), tmp_path / "b", k=(0,), max_context=32)
     retold = Bundle(bundle.path)
     retold.text = msgspec.structs.replace(retold.text, chat_template="{{ messages }}")
-    for one in (other, retold):
+    rounded, source = Bundle(bundle.path), bundle.manifest.source
+    source = msgspec.structs.replace(source, spec=msgspec.structs.replace(source.spec, kv="fp8"))
+    rounded.manifest = msgspec.structs.replace(bundle.manifest, source=source)
+    for one in (other, retold, rounded):
         with pytest.raises(UserError, match="was begun with another model"):
             go_on(one, files)
     with contextlib.closing(Results(files[1])), pytest.raises(UserError, match="is writing"):

@@ -82,8 +82,8 @@ class Results:
         """Drops the part of a line that a killed run may have left."""
         if self._model not in (None, model := _identity(bundle)):
             raise UserError(
-                f"{self.path} was begun with another model, other weights or another chat "
-                f"template; go on with that one, {_REMEDY}"
+                f"{self.path} was begun with another model, weight format, back end or chat "
+                f"template, or another --activation-bits or --kv; go on with that one, {_REMEDY}"
             )
         self._model = model
         if self._file.seek(0, os.SEEK_END) > self._end:
@@ -138,7 +138,6 @@ def _message(response: Response) -> object:
 
 
 def _identity(bundle: Bundle) -> str:
-    """Without the drafter and the sizes, which change the speed and not the answers."""
-    hashes = bundle.manifest.hashes
-    parts = (hashes.target_weights, hashes.target_config, hashes.tokenizer)
-    return digest([*parts, bundle.text.chat_template, bundle.text.tool_template])[:12]
+    manifest, text = bundle.manifest, bundle.text
+    parts = (manifest.hashes.tokenizer, text.chat_template, text.tool_template)
+    return digest([*manifest.arithmetic, *parts])[:12]
