@@ -64,6 +64,8 @@ class Runner:
         self._checksums = [0] * spec.slots
         self._bias: tuple[object, np.ndarray] = ((), np.zeros(0))  # the last, in both forms
         device.write("page_table", np.array(self._table, np.int32))  # it may have had another user
+        self._budget = -1.0 if spec.halts else 0.0
+        self.limit_surprisal(0.0)
 
     def map_pages(self, slot: int, first: int, pages: list[int]) -> None:
         """Makes `pages` the slot's pages from its `first`. Window pages are used as a ring."""
@@ -104,6 +106,12 @@ class Runner:
     def mask(self, allowed: np.ndarray) -> None:
         """Sets the next launch's masks, from [rows, words] of bits."""
         self.device.write("masks", allowed)
+
+    def limit_surprisal(self, budget: float) -> None:
+        """For later launches of a drafter that halts. 0 is no limit."""
+        if budget != self._budget:
+            self.device.write("draft.budget", np.array([budget], np.float32))
+            self._budget = budget
 
     def launch(
         self,

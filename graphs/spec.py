@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Literal, Union
 import msgspec
 
 from graphs.discovery import subclasses
+from graphs.drafters.draft_model import DraftModel
 from graphs.drafters.drafter import Drafter
 from graphs.models.caches import CacheGroup, StateGroup
 from graphs.models.model import Model
@@ -67,6 +68,11 @@ class Spec(msgspec.Struct, frozen=True):
     def followed(self) -> bool:
         """Whether there is a drafter that takes in every launch."""
         return self.draft is not None and self.draft.follows
+
+    @property
+    def halts(self) -> bool:
+        """Whether a round of the drafter may stop short of its K."""
+        return isinstance(self.draft, DraftModel) and self.draft.halts
 
     @property
     def caches(self) -> list[CacheGroup]:

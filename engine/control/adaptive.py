@@ -12,8 +12,9 @@ from msgspec.structs import replace
 from engine.control.acceptance import VERDICT
 from engine.control.costs import Costs
 from engine.control.decisions import PLAIN, Action, Candidate, Decision, Load, Observation
+from engine.control.halting import Halting
 from engine.control.host_drafts import FEW, LOOKS, HostDrafts
-from engine.control.hysteresis import ENABLE, Hysteresis, SaturationGate
+from engine.control.hysteresis import CHANGE, ENABLE, Hysteresis, SaturationGate
 from engine.control.policy import Policy
 from engine.control.pricing import Batch, Forecast, forecast, price
 from engine.control.probes import Probes
@@ -38,6 +39,7 @@ class Adaptive(Policy):
         self.may_draft = self._drafter is not None
         self.hysteresis, self._gate = Hysteresis(), SaturationGate()
         self._probes, self._trees = Probes(spec, costs), Trees(costs) if spec.trees else None
+        self._halting = Halting(spec, costs) if spec.halts else None
         self._round = self._next_review = self._turn = 0
         self._ready: list[Request] = []  # as of the last review, as are the next five
         self._batch = Batch(1, 1, 0, 0.0, Load(0, 0, 0, 0, 0.0))
@@ -86,6 +88,11 @@ class Adaptive(Policy):
             self.decisions.append(Decision(self._round, self.epoch, *found))
         return action
 
+    def observe(self, seen: Observation) -> None:
+        if self._halting and seen.drafts and seen.epoch == self.epoch:
+            seen = self._halting.observe(seen)
+        super().observe(seen)
+
     def promises(self) -> list[Candidate]:
         standing = self._feasible[self.hysteresis.k]
         return [standing, self._challenger[0]] if self._challenger else [standing]
@@ -99,7 +106,10 @@ class Adaptive(Policy):
         if k:
             lanes = zip(self._forecasts, self._lanes[k], strict=True)
             limits = {one.request: AT_DEPTH[depth] for one, depth in lanes}
-            self._standing = Action(self._drafter, k, limits, tree=self._feasible[k].tree)
+            standing, budget = self._feasible[k], 0.0
+            if self._halting:
+                budget = self._halting.budget_for(standing, self._feasible[0], self._lanes[k])
+            self._standing = Action(self._drafter, k, limits, tree=standing.tree, budget=budget)
         for host in self._hosts:
             host.reprice()
 
@@ -191,11 +201,7 @@ class Adaptive(Policy):
         plain, _ = price(costs, batch, None, 0, [])
         rate, self._candidates, self._forecasts = plain.rate, [plain], self._forecast(ready)
         for k in self._depths if self._forecasts else ():
-            candidate, self._lanes[k] = price(
-                costs, batch.at(rate, load), self._drafter, k, self._forecasts
-            )
-            if self._trees:
-                candidate = self._trees.better(candidate, batch, self._forecasts, self._lanes[k])
+            candidate, self._lanes[k] = self._price_drafter(batch.at(rate, load), k)
             self._candidates.append(candidate)
             if not candidate.refused:
                 rate = max(rate, candidate.rate)
@@ -209,6 +215,15 @@ class Adaptive(Policy):
         if reach >= 0:
             rounds = min(rounds, 1 + reach // (len(ready) * (spec.ks[-1] + 1)))
         self._next_review = self._round + rounds
+
+    def _price_drafter(self, batch: Batch, k: int) -> tuple[Candidate, list[int]]:
+        """The chain, or the tree of the same depths; and each forecast's depth."""
+        chain, depths = price(self._costs, batch, self._drafter, k, self._forecasts)
+        tree = self._trees and self._trees.grow(chain, batch, self._forecasts, depths)
+        if halting := self._halting:
+            chain = halting.discount(chain, batch, depths)
+            tree = tree and halting.discount(tree, batch, depths)
+        return tree if tree and tree.rate > (1 + CHANGE) * chain.rate else chain, depths
 
     def _look_ahead(self, now: Batch) -> None:
         """A catch-up is not begun for a small batch that is about to grow past where drafts pay."""
@@ -234,4 +249,4 @@ class Adaptive(Policy):
                 horizon = min(request.limit - request.length, HORIZON)
                 token_ms = self._costs.catch_up_ms(backlog, request.draft_length) / horizon
             forecasts.append(forecast(request, rates, 0, self._depths[-1], token_ms, backlog > 0))
-        return forecasts
+        return [*map(self._halting.adjust, forecasts)] if self._halting else forecasts

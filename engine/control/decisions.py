@@ -1,5 +1,6 @@
 """The records that pass between the loop and a policy, and those that explain a choice."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 import msgspec
@@ -22,7 +23,9 @@ class Action:
         wait_ms: float = 0.0,
         tree: bool = False,
         lender: Proposer | None = None,
+        budget: float = 0.0,
     ) -> None:
+        self.budget = budget  # the surprisal at which the drafter halts, or 0
         self.lender = lender  # who has claimed the requests, if that is not the proposer
         self.tree = tree  # wherever the bundle has one for the round
         self.proposer, self.k, self.limits = proposer, k, {} if limits is None else limits
@@ -61,6 +64,8 @@ class Observation(msgspec.Struct, frozen=True):
     ms: float | None  # None if it cannot be told from other work
     verdicts: list[Verdicts]
     leaves: int = 0  # that were right
+    # If the drafter could halt: each of its lanes, with the depth that was planned and that it had.
+    drafts: Sequence[tuple[Request, int, int]] = ()
 
 
 class Candidate(msgspec.Struct, frozen=True, gc=False):

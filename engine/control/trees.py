@@ -5,7 +5,6 @@ from msgspec.structs import replace
 from engine.control.acceptance import VERDICT
 from engine.control.costs import Costs
 from engine.control.decisions import Candidate, Observation
-from engine.control.hysteresis import CHANGE
 from engine.control.pricing import Batch, Forecast
 
 # Of refused drafts, the share whose leaf is right, and how many refusals that guess counts for.
@@ -24,14 +23,14 @@ class Trees:
             if proposer.on_device:
                 self._refusals += sum(one // VERDICT > one % VERDICT for one in verdicts)
 
-    def better(
+    def grow(
         self, chain: Candidate, batch: Batch, forecasts: list[Forecast], depths: list[int]
-    ) -> Candidate:
-        """The chain, or the tree of the same depths."""
+    ) -> Candidate | None:
+        """The tree of the same depths, if that is feasible."""
         costs, drafts = self._costs, sum(depths)
         bucket = costs.fit(batch.requests, drafts, max(depths))
         if chain.refused or (tree := bucket._replace(tree=True)) not in costs.planes:
-            return chain
+            return None
         rate = (self._hits + _PRIOR * _PRIOR_WEIGHT) / (self._refusals + _PRIOR_WEIGHT)
         lanes = zip(forecasts, depths, strict=True)
         refusals = sum(1 - (one.mean[depth] - one.mean[depth - 1]) for one, depth in lanes if depth)
@@ -49,4 +48,4 @@ class Trees:
         )
         feasible = costs.fits(tree_ms * scale, batch.load.time_ms)
         feasible &= batch.tokens <= costs.planes[tree].reach
-        return grown if feasible and grown.rate > (1 + CHANGE) * chain.rate else chain
+        return grown if feasible else None

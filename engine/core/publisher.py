@@ -49,7 +49,8 @@ class Publisher:
     def publish(self, flight: InFlight, events: list[Emitted]) -> Observation:
         """Waits for the launch."""
         launched, counters, earlier = flight.launched, self._counters, len(events)
-        data, decoding = launched.results().tobytes(), flight.decoding
+        data, decoding = (records := launched.results()).tobytes(), flight.decoding
+        drafts = _drafts(decoding, records["depth"].tolist()) if decoding[0].action.budget else ()
         logprobs = launched.logprobs() if launched.logprobs else None
         before, now = self._rounds.published_at, self._clock()
         self._rounds.published_at = now
@@ -75,10 +76,12 @@ class Publisher:
             ms = 1000 * (now - (started if started > before else before))
         for lane in flight.reading:
             self._take_piece(*lane, next(results), launched.checksums, logprobs, events)
+        if drafts and len(verdicts) == 1:  # no host's drafts, so only the drafter's depths count
+            deepest = max(made for _, _, made in drafts)
         if flight.lanes:
             counters.shapes[flight.lanes, deepest, flight.bucket.drafted] += 1
-        leaves = counters.leaves - leaves
-        return Observation(flight.epoch, flight.bucket, flight.rows, tokens, ms, verdicts, leaves)
+        outcome = (tokens, ms, verdicts, counters.leaves - leaves, drafts)
+        return Observation(flight.epoch, flight.bucket, flight.rows, *outcome)
 
     # These loops run for every lane of every round, so each does all of its lane's work.
 
@@ -247,6 +250,13 @@ class Publisher:
             Logprob(logprob, tuple(tokens[:top].tolist()), tuple(values[:top].tolist()))
             for logprob, tokens, values in records[first : first + count].tolist()
         ]
+
+
+def _drafts(decoding: list[Lanes], made: list[int]) -> list[tuple[Request, int, int]]:
+    """The drafter's lanes come first."""
+    drafted = (lanes for lanes in decoding if lanes.action.on_device)
+    planned = (lane for lanes in drafted for lane in zip(lanes.requests, lanes.depths, strict=True))
+    return [(*lane, depth) for lane, depth in zip(planned, made, strict=False) if depth]
 
 
 def _cut_short(result: tuple[Any, ...], count: int, followed: bool) -> tuple[Any, ...]:

@@ -136,6 +136,8 @@ class Rounds:
             self._bytes[first:end] = self._padding[first:end]
         if masks:
             self._runner.mask(np.stack(masks))
+        if steps:
+            self._runner.limit_surprisal(shares[0][0].budget)
         started, self.disturbed = None if self.disturbed or pieces else self._clock(), False
         plan, reports = self._plans[bucket.batch], bool(self._reporting)
         launched = self._runner.launch(bucket, plan, reports, by_lane)

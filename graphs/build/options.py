@@ -10,6 +10,7 @@ from graphs.backends import Sized, get_backend, has_nvidia_gpu
 from graphs.build.fit import Sizes, fit
 from graphs.build.public_drafters import resolve_drafter
 from graphs.checkpoints.text_settings import read_chat_template
+from graphs.drafters.draft_model import DraftModel
 from graphs.drafters.drafter import Drafter
 from graphs.errors import UserError
 from graphs.models.model import Model
@@ -179,6 +180,8 @@ def _activation_bits(asked: ActivationBits | None, backend: str) -> ActivationBi
 def _drafter(options: BuildOptions, target: Model, draft: Model | None) -> Drafter | None:
     if draft is not None:
         assert isinstance(draft, Drafter)
+        if isinstance(draft, DraftModel):  # a GPU's graph would run every step all the same
+            draft = msgspec.structs.replace(draft, halts=options.backend_name() == "cpu")
         return draft.for_target(target)
     kind = options.drafter_within(target)
     return kind.within(target) if kind else None

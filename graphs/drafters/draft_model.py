@@ -10,11 +10,13 @@ from graphs.models.layout import draw_buffers, pass_buffers
 from graphs.models.model import Model
 from graphs.models.rows import Rows
 from graphs.program.buckets import Bucket, Role
-from graphs.program.buffers import Buffer
-from graphs.program.ops import Op
+from graphs.program.buffers import FLOAT, Buffer
+from graphs.program.ops import Halt, Op
 
 
 class DraftModel(Drafter, frozen=True, tag="model"):
+    halts: bool = False  # whether a round may stop short of K
+
     def for_target(self, target: Model) -> Self:
         if self.architecture.recurrent:
             raise UserError(
@@ -24,6 +26,9 @@ class DraftModel(Drafter, frozen=True, tag="model"):
 
     def buffers(self, role: Role, widest: Bucket) -> dict[str, Buffer]:
         passing = pass_buffers(role, self.architecture, widest.rows, samples=widest.batch)
+        if self.halts:
+            passing["draft.budget"] = Buffer((1,), FLOAT)  # written by the host
+            passing["draft.surprisal"] = Buffer((widest.batch,), FLOAT)
         return passing | draw_buffers(role, widest.samples, self.architecture.vocab)
 
     def propose(self, bucket: Bucket) -> Iterator[Op]:
@@ -33,6 +38,9 @@ class DraftModel(Drafter, frozen=True, tag="model"):
             rows = sampled if step else Rows("draft.rows", 2 * bucket.batch)
             yield from forward("draft", self.architecture, bucket.batch, rows, sampled)
             yield self.sample(bucket.batch, step)
+            if self.halts and step + 1 < bucket.k:
+                copies = "target.sampled" if bucket.prompt else None
+                yield Halt(batch=bucket.batch, step=step, sampled=copies)
 
     def ingest(self, bucket: Bucket, slots: int) -> Iterator[Op]:
         if bucket.drafted:

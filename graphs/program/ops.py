@@ -60,6 +60,24 @@ class Anchor(_Op, frozen=True, kw_only=True):
     rows: str = "target.rows"
 
 
+class Halt(_Op, frozen=True, kw_only=True):
+    """After a step of the drafter: a lane whose drafts' surprisal is over the budget has no more.
+
+    It keeps the draft that took it over, since dropping one for its own probability would bias the
+    ratio test. Its leaves move up, and its later rows become padding. A budget of 0 is none.
+    """
+
+    batch: int
+    step: int
+    sampled: str | None  # as `Begin` has it
+    budget: str = "draft.budget"
+    surprisal: str = "draft.surprisal"
+    scores: str = "draft.scores"
+    draft_sampled: str = "draft.sampled"
+    lanes: str = "lanes"
+    rows: str = "target.rows"
+
+
 class Leaves(_Op, frozen=True, kw_only=True):
     """After the drafter's steps: each leaf gets the best token but the one that its sibling has.
 
@@ -386,6 +404,7 @@ class Commit(_Op, frozen=True, kw_only=True):
 Op = (
     Begin
     | Anchor
+    | Halt
     | Leaves
     | Embed
     | Gather

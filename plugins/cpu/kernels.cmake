@@ -9,7 +9,7 @@ set(CPU ${CMAKE_CURRENT_LIST_DIR})
 
 function(add_isa target isa)
   set(files linear attention sample ops begin anchor embed gather norm rope verify report follow
-      leaves commit stream route experts add gate convolve recur advance)
+      halt leaves commit stream route experts add gate convolve recur advance)
   list(TRANSFORM files REPLACE ".+" "${CPU}/\\0.cpp")
   add_library(${isa} OBJECT ${files})
   # As one unit, since most of a small file's time goes to the headers.

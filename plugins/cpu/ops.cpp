@@ -10,7 +10,7 @@ void add_op(Tape& tape, const std::string& name, const Fields& fields) {
       {"report", report}, {"commit", commit},       {"anchor", anchor}, {"follow", follow},
       {"norm", norm},     {"leaves", leaves},       {"route", route},   {"experts", experts},
       {"add", add},       {"gate", gate},           {"recur", recur},   {"advance", advance},
-      {"convolve", convolve},
+      {"convolve", convolve}, {"halt", halt},
   };
   ops.at(name)(tape, fields);
 }

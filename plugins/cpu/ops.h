@@ -8,6 +8,7 @@ namespace ISA {
 
 void begin(Tape&, const Fields&);
 void anchor(Tape&, const Fields&);
+void halt(Tape&, const Fields&);
 void leaves(Tape&, const Fields&);
 void follow(Tape&, const Fields&);
 void norm(Tape&, const Fields&);

@@ -1,25 +1,10 @@
 // From logits to a token: bias, masks, penalties, temperature, filters and a Gumbel draw.
 #include "noise.h"
 #include "ops.h"
+#include "scores.h"
 
 namespace ISA {
 namespace {
-
-float largest(const float* x, int size) {
-  Floats tops = splat(-INFINITY);
-  for (int i = 0; i < size; i += LANES) tops = max(tops, load_some(x + i, size - i, -INFINITY));
-  return max_of(tops);
-}
-
-// The sum of exp(x - top) over all x at or above `cut`.
-float mass_above(const float* x, int size, float top, float cut) {
-  Floats total = {};
-  for (int i = 0; i < size; i += LANES) {
-    const Floats part = load_some(x + i, size - i, -INFINITY);
-    accumulate(total, part >= cut ? exp(part - top) : Floats{});
-  }
-  return sum_of(total);
-}
 
 int collect_above(const float* x, int size, float floor, float* kept) {
   int count = 0;
@@ -166,10 +151,7 @@ struct Sample {
     float* score = scores + size_t(row) * vocab;
     const bool broken = columns ? spread_finite(raw, score) : copy_finite(raw, score);
     Draw& draw = draws[row] = {0, broken, -INFINITY, 0, 0};
-    if (step < 0 && request.logprobs >= 0) {
-      const float top = largest(score, vocab);
-      draw.raw_log_total = top + std::log(mass_above(score, vocab, top, -INFINITY));
-    }
+    if (step < 0 && request.logprobs >= 0) draw.raw_log_total = log_total(score, vocab);
     adjust(score, lane, place, position, scratch);
     const float top = largest(score, vocab);
     if (!std::isfinite(top)) {

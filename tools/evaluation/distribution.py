@@ -22,6 +22,7 @@ from plugins.records import Status
 TOP_K = 10
 RANKS = 2 * TOP_K  # room for ties, which top-k keeps
 _PROMPT_TOKENS, _ANSWER_TOKENS = 256, 64
+_BUDGETS = (0.0, 3.0)  # of surprisal: none, and one at which some lanes halt
 _TESTED_K = 3  # or the nearest that was built: deep enough for drafts, redraws and bonus tokens
 _TILTS = np.array([-0.8, -0.4, -0.2, -0.1, -0.05, 0.05, 0.1, 0.2, 0.4, 0.8])
 
@@ -74,9 +75,9 @@ def _samples(rig: Rig, requests: Iterator[tuple[np.ndarray, Sampling]]) -> Itera
     """Without end. A bundle with no draft model is offered its last token again."""
     spec, frontiers = rig.spec, dict[int, int]()
     k = min(spec.ks[1:], key=lambda k: abs(k - _TESTED_K))
-    for bucket in itertools.cycle(
-        [Bucket(spec.slots, k, bool(spec.draft)), *spec.tree_buckets[-1:]]
-    ):
+    buckets = [Bucket(spec.slots, k, bool(spec.draft)), *spec.tree_buckets[-1:]]
+    for budget, bucket in itertools.cycle(itertools.product(_BUDGETS[: 1 + spec.halts], buckets)):
+        rig.runner.limit_surprisal(budget)
         slots = range(bucket.batch)
         for slot in (slot for slot in slots if slot not in frontiers):
             prompt, sampling = next(requests)

@@ -36,7 +36,9 @@ class Simulation(CoreTarget):
         self, server: Server, policy: str, scripts: Sequence[Script], seed: int = 0
     ) -> None:
         spec, surface, pages, priors, proposer, limits, self._temperature = server
-        spec = replace(spec, trees=())  # a recording does not have the drafter's runners-up
+        # A recording has neither the drafter's runners-up nor its scores.
+        draft = replace(spec.draft, halts=False) if spec.draft and spec.halts else spec.draft
+        spec = replace(spec, draft=draft, trees=())
         self.clock, self._scripts = Clock(), scripts
         self.device = VirtualDevice(spec, surface, scripts, self.clock, seed)
         made = make_policy(policy, spec, surface, priors, proposer)
