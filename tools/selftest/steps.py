@@ -17,6 +17,8 @@ from graphs.backends import no_progress
 from graphs.build import profiler
 from graphs.build.prepared import open_rig
 from graphs.build.selfcheck import relative_error
+from graphs.bundle.derived import ensure_derived, origin_here
+from graphs.bundle.source import Bundle
 from graphs.checkpoints.checkpoint import Checkpoint
 from graphs.memory import all_weights, pool_bytes, streamed_bytes, with_rope_tables, working_bytes
 from graphs.program.buckets import MOST_SCORED
@@ -25,7 +27,7 @@ from graphs.runner import Piece
 from graphs.spec import Spec
 from plugins.records import Task
 from tools.selftest import families, heads, subjects, suite
-from tools.selftest.bundles import Stages, prepared, store
+from tools.selftest.bundles import Stages, bundle_path, prepared, store
 from tools.selftest.extremes import compare_at_extremes
 from tools.selftest.harness import Harness, Subject
 from tools.selftest.load import time_load
@@ -94,14 +96,16 @@ def all_steps(tiny: bool, tensorrt: bool = False, checkpoint: str | None = None)
     for one in subjects.extreme(tiny):
         steps[f"extremes/{one.name}"] = partial(compare_at_extremes, one)
     quantised = [] if tiny else subjects.quantised()
-    steps |= {f"{STORING}{one.name}": partial(store, one) for one in served}
+    steps |= {f"{STORING}{one.name}": partial(_store, one) for one in served}
     steps |= {f"{STORING}{one.name}": partial(_derive, one) for one in quantised}
     for one in served:
-        steps |= built(one) | {f"serving/{one.name}": partial(time_serving, one, 1 if tiny else 3)}
+        steps |= built(one)
     steps[f"load/{served[-1].name}"] = partial(time_load, served[-1])
-    steps[f"memory/{served[0].name}"] = partial(_watch_memory, served[0])
     for one in quantised:
         steps[f"timing/{one.name}"] = partial(_time, one, stored=False)
+    for one in served:
+        steps[f"serving/{one.name}"] = partial(time_serving, one, 1 if tiny else 3)
+    steps[f"memory/{served[0].name}"] = partial(_watch_memory, served[0])
     for one in (
         *(heads.tiny_heads()[1:2] if tiny else heads.published_heads()),
         *subjects.variations(tiny),
@@ -159,6 +163,16 @@ def _overlap(harness: Harness) -> None:
         raise Skipped("dependent launch needs the cuda back end, and sm_90 or later")
     for check in suite.CHECKS:
         check(Harness("cuda", harness.folder, harness.threads, {"overlap": "on"}))
+
+
+def _store(subject: Subject, harness: Harness) -> Figures:
+    """All of a build that needs no GPU, so that it can run beside other steps."""
+    stages = Stages()
+    store(subject, harness)
+    stages("Storing", 1, 1)
+    bundle = Bundle(bundle_path(harness, subject))
+    ensure_derived(bundle, origin_here(bundle), stages)
+    return {"stage_seconds": stages.seconds}
 
 
 def _derive(subject: Subject, harness: Harness) -> None:
