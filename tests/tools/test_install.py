@@ -1,12 +1,10 @@
-"""A wheel and a git install each do the main job, outside the checkout and with no extras."""
+"""An installed copy does the main job, outside the checkout and with no extras."""
 
 import json
 import shutil
 import subprocess
 import sys
 from pathlib import Path
-
-import pytest
 
 from tests.driving import engine
 
@@ -19,28 +17,20 @@ def run(*command, **options):
     return done.stdout
 
 
-def from_git(folder):
-    """A repository of the working tree, so that what is tested is what is about to be committed."""
+def make_wheel(folder):
+    """From the files that git would have, by way of the source package. Either could lack one."""
     for name in run("git", "ls-files", "-co", "--exclude-standard", cwd=ROOT).splitlines():
         if (ROOT / name).exists():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(ROOT / name, folder / name)
-    who = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
-    for step in (["init"], ["add", "-A"], ["commit", "-m", "Snapshot"]):
-        run("git", *who, *step, cwd=folder)
-    return f"git+file://{folder}"
+    run(sys.executable, "-m", "build", cwd=folder)
+    return next(folder.glob("dist/*.whl"))
 
 
-def from_wheel(folder):
-    run(sys.executable, "-m", "build", "--outdir", folder, ROOT)  # by way of the source package
-    return next(folder.glob("*.whl"))
-
-
-@pytest.mark.parametrize("package", [from_wheel, from_git])
-def test_an_installed_copy_builds_serves_and_benchmarks(package, target, draft, tmp_path):
+def test_an_installed_copy_builds_serves_and_benchmarks(target, draft, tmp_path):
     run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "env")
     pip = [sys.executable, "-m", "pip", "--python", tmp_path / "env/bin/python"]
-    run(*pip, "install", "--no-compile", package(tmp_path / "package"))
+    run(*pip, "install", "--no-compile", make_wheel(tmp_path / "package"))
     outside = {"command": tmp_path / "env/bin/engine", "cwd": tmp_path}
 
     flags = ["--draft", draft, "--backend", "cpu", "--weights", "int8", "--batch", "1"]
