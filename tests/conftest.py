@@ -18,6 +18,9 @@ os.environ["DRAFTGRAPH_KEEP_PROFILE"] = "1"  # so a shared bundle's never change
 def cache(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cache")
     os.environ["DRAFTGRAPH_CACHE"] = str(folder)
+    if "PYTEST_XDIST_WORKER" in os.environ:  # so that no kernel is compiled by two workers
+        (kernels := tmp_path_factory.getbasetemp().parent / "triton").mkdir(exist_ok=True)
+        (folder / "triton").symlink_to(kernels)
     return folder
 
 

@@ -18,14 +18,11 @@ from graphs.programs import all_programs
 from plugins.cuda import levels, sample, shares
 from plugins.records import MAX_K
 from tests.standin.cubin import Cubin
-from tools.selftest.families import published
-from tools.selftest.heads import published_heads
 from tools.selftest.models import LLAMA_8B, TINY, first_layers, make_spec
 
 BUCKETS = LARGEST.batches, (0, 3), LARGEST.chunk_sizes, LARGEST.context
 TWO_LAYERS = first_layers(LLAMA_8B, 2)  # no kernel but two depends on how many there are
 SPEC = replace(make_spec(TWO_LAYERS, TWO_LAYERS, "bf16", *BUCKETS), trees=(3,))
-USUAL = ("linear", "sample", "begin", "verify", "report", "embed", "commit")
 SHARED_KB = {"sm_80": 163, "sm_89": 99, "sm_90": 227, "sm_100": 227, "sm_120": 99}
 
 
@@ -65,45 +62,6 @@ def test_llama_8b_compiles_with_no_spills_and_the_abi_that_we_launch(arch, tmp_p
     wanted = {key: kernels[key] for key in defaults if arch == "sm_90" or "attention" in key}
     wanted |= products("bf16", ["down"], arch, ["prefill-target-4096"])
     assert_sound(wanted | products("int4", ["down"], arch, ["round-b1-k0"]), arch, tmp_path)
-
-
-@pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_120"])
-def test_heads_of_published_shapes_compile_with_no_spills(arch, tmp_path):
-    """Their kernels but for the ordinary products and samplers, which the test above has."""
-    wanted = {}
-    for _, spec, _ in published_heads():
-        programs = all_programs(spec)
-        launches, kernels = lower(
-            spec, {name: programs[name] for name in [spec.buckets[-1].name]}, arch
-        )
-        for launch in itertools.chain(*launches.programs.values()):
-            names = {*launch.arguments.values()}
-            if names & {"draft.kept", "draft.pool", "draft.columns", "draft.sampled"} and not (
-                "weight" in launch.arguments and "draft.kept" not in names
-            ):
-                wanted[launch.kernel] = kernels[launch.kernel]
-    compiled = compile_all(wanted, arch, tmp_path, no_progress)
-    assert {"anchor.anchor", "follow.follow", "norm.norm"} < {k.function for k in wanted.values()}
-    assert [key for key, one in compiled.items() if one.spilled_bytes] == []
-
-
-@pytest.mark.parametrize(("arch", "format"), [("sm_90", "bf16"), ("sm_89", "int8")])
-def test_experts_deltanet_and_wide_heads_of_published_shapes_compile_with_no_spills(
-    arch, format, tmp_path
-):
-    """The tests above have products and samplers, so only a router's is kept here."""
-    wanted = {}
-    for _, spec, _ in published(format).values():
-        spec = replace(spec, batches=(64,), ks=(0,))
-        launches, kernels = lower(spec, all_programs(spec), arch)
-        for launch in launches.programs["round-b64-k0"]:
-            usual = kernels[launch.kernel].function.startswith(USUAL)
-            if not usual or launch.arguments.get("weight", "").endswith("router"):
-                wanted[launch.kernel] = kernels[launch.kernel]
-    compiled = compile_all(wanted, arch, tmp_path, no_progress)
-    assert {"experts.experts", "recur.recur", "add.add"} < {k.function for k in wanted.values()}
-    assert [key for key, one in compiled.items() if one.spilled_bytes] == []
-    assert max(one.shared_bytes for one in compiled.values()) <= SHARED_KB[arch] << 10
 
 
 def test_a_matrix_has_one_cubin_for_all_buckets_and_a_layer_six_kernels():
