@@ -172,7 +172,8 @@ def _between(thin: Trial, long: Trial, random: np.random.Generator) -> Trial:
     lanes = int(random.integers(len(thin.widths), len(long.widths) + 1))
     first = int(random.integers(thin.widths[0], long.widths[0] + 1))
     widths = (first, *random.integers(1, first + 1, size=lanes - 1).tolist())
-    length = int(random.integers(min(thin.length, long.length), long.length + 1))
+    shortest, longest = sorted((thin.length, long.length))
+    length = int(random.integers(shortest, longest + 1))
     return Trial(long.program, widths, length)
 
 
@@ -190,8 +191,10 @@ def _default_reach(bench: Bench, pool: int) -> int:
 def plan_cells(spec: Spec, pool: int, reach: int) -> Iterator[Cells]:
     for program in _programs(spec):
         short, long = _short(spec, program, pool), _full(spec, program, reach, reach)
-        # A slope is taken only over a distance at which it can be told from noise.
-        long = long if long.length > 1.25 * short.length + PAGE else short
+        # A slope is taken only over a distance at which it can be told from noise. A batch that
+        # fills the reach at the short context gets its slope from a far shorter one.
+        if long.length <= 1.25 * short.length + PAGE:
+            long = short._replace(length=PAGE) if short.length >= CONTEXT else short
         yield Cells(short, _thin(spec, short), long)
 
 

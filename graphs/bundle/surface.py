@@ -84,7 +84,7 @@ def summarise(samples_ms: list[float]) -> Timing:
 def fit(
     cells: list[Cell], missed: float = 1.0, work: Sequence[dict[str, float]] = ()
 ) -> dict[str, Cost]:
-    """Each program's first cell is full and short. Its others have fewer rows or more tokens.
+    """Each program's first cell is full and short. Its others have fewer rows or other contexts.
 
     `work` has each cell's amount of every kind of work, whose prices all programs roughly share.
     """
