@@ -72,6 +72,15 @@ def fitted_over_true(noise, odd=1):
     return np.array([costs[c.program].ms(c.rows, c.tokens) for c in cells]) / truth
 
 
+def test_a_batch_that_fills_the_reach_at_the_short_context_still_gets_a_price_for_context():
+    spec, truth = simulated.SPEC, surface.Cost(45, 7, 0.03, 0)
+    trials = (one for own in profiler.plan_cells(spec, 4096, 1024) for one in own.all)
+    cells = [profiler.cell_of(one, [(truth.ms(*one.shape[1:]), 0)] * 3) for one in trials]
+    cost = profiler.fit_costs(spec, cells)["round-b8-k0"]
+    assert (cost.row_ms, cost.token_ms) == pytest.approx((7, 0.03), rel=0.01)
+    assert cost.reach > 8 * profiler.CONTEXT
+
+
 def test_programs_that_do_the_same_work_average_out_each_others_noise():
     assert fitted_over_true(noise=0.12).std() < 0.04  # a cell alone is off by 0.08
 
