@@ -21,15 +21,15 @@ struct Leaves {
     if (request.temperature == 0) return winner;
 
     best = -INFINITY;
+    const Purpose purpose = lane.rejection ? REDRAW : TOKEN;
     const auto enter = [&](int token) {
       if (token == draft.token || !(score[token] + MOST_NOISE > best)) return;
-      const float u = uniform(request, lane.rejection ? REDRAW : TOKEN, draft.position, token);
-      if (score[token] + most_noise(u) < best) return;
+      const float u = uniform(request, purpose, draft.position, token);
       const float key = score[token] - std::log(-std::log(u));
       if (key > best) best = key, winner = token;
     };
     enter(winner);  // first, because it lifts `best` past most of the vocabulary
-    for (int token = 0; token < vocab; token++) enter(token);
+    each_contender(score, vocab, -INFINITY, 0, request, purpose, draft.position, best, enter);
     return winner;
   }
 

@@ -129,7 +129,6 @@ struct Sample {
       float weight = score[token] - draw.log_total;
       if (score[token] < draw.cut || !(weight + MOST_NOISE > best)) return;
       const float u = uniform(request, purpose, position, token);
-      if (weight + most_noise(u) < best) return;
       if (purpose == REDRAW) {
         const float q = probability(draft_scores[size_t(row) * vocab + token], draft_draws[row]);
         const float left = probability(score[token], draw) - q;
@@ -140,7 +139,7 @@ struct Sample {
       if (key > best || (key == best && token < winner)) best = key, winner = token;
     };
     enter(draw.token);  // first, because it lifts `best` past most of the vocabulary
-    for (int token = 0; token < vocab; token++) enter(token);
+    each_contender(score, vocab, draw.cut, draw.log_total, request, purpose, position, best, enter);
     return winner;
   }
 
