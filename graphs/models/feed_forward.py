@@ -35,7 +35,7 @@ def output_and_mlp(
     rows: Rows,
     attended: str,
     residual: str,
-    after: tuple[str, str],
+    after: tuple[str | None, str | None],
 ) -> Iterator[Op]:
     layer, own = model.layers[index], f"{role}.{index}"
     steps, block = _Steps(role, model, index, rows, residual), layer.feed_forward

@@ -47,14 +47,15 @@ def forward(
             after = readers[index + 1]
             yield from output_and_mlp(role, model, index, rows, at.attended, residual, after)
     assert sampled
-    yield from _last_layer(role, model, rows, sampled, readers[-1], last + 1 in taps)
+    finish = _last_layer_with_tokens if model.layers[last].own_input else _last_layer
+    yield from finish(role, model, rows, sampled, readers[-1], last + 1 in taps)
 
 
 def _last_layer(
     role: Role, model: Architecture, rows: Rows, sampled: Rows, head: tuple[str, str], tapped: bool
 ) -> Iterator[Op]:
     """From its attention on. Unless it is `tapped`, only the rows that sample go on."""
-    last, (norm, matrix) = len(model.layers) - 1, head
+    last = len(model.layers) - 1
     attended, residual = places(role, model)[last].attended, f"{role}.residual"
     rest = partial(output_and_mlp, role, model, last, after=head)
     narrowed = (f"{role}.sampled_attended", f"{role}.sampled_residual")
@@ -63,14 +64,42 @@ def _last_layer(
     if tapped or sampled == rows:
         yield from rest(rows, attended, residual)
     if tapped:
-        tap = tap_buffer(last + 1)
-        yield Norm(rows=rows.name, count=rows.size, x=residual, out=tap, norm=norm, eps=model.eps)
+        yield _norm(model, rows, residual, head[0], tap_buffer(last + 1))
     if sampled != rows:
         # Again, even if all rows just did: a back end may fuse the last norm into the product.
         yield from rest(sampled, *narrowed)
         residual = narrowed[1]
-    yield linear(sampled, matrix, bias=False)(
-        x=residual,
+    yield _logits(role, model, sampled, residual, *head)
+
+
+def _last_layer_with_tokens(
+    role: Role, model: Architecture, rows: Rows, sampled: Rows, head: tuple[str, str], tapped: bool
+) -> Iterator[Op]:
+    """All rows go through one that looks up their tokens: the copies that sample lack drafts'."""
+    last, (norm, matrix), normed = len(model.layers) - 1, head, f"{role}.normed"
+    attended, residual = places(role, model)[last].attended, f"{role}.residual"
+    yield from output_and_mlp(role, model, last, rows, attended, residual, (None, None))
+    if tapped:
+        yield _norm(model, rows, residual, norm, tap_buffer(last + 1))
+    if sampled != rows:
+        yield gather(sampled, residual, residual := f"{role}.sampled_residual")
+    yield _norm(model, sampled, residual, norm, normed, matrix)
+    yield _logits(role, model, sampled, normed, None, matrix)
+
+
+def _norm(
+    model: Architecture, rows: Rows, x: str, norm: str, out: str, reader: str | None = None
+) -> Norm:
+    return Norm(
+        rows=rows.name, count=rows.size, x=x, out=out, norm=norm, eps=model.eps, reader=reader
+    )
+
+
+def _logits(
+    role: Role, model: Architecture, sampled: Rows, x: str, norm: str | None, matrix: str
+) -> Op:
+    return linear(sampled, matrix, bias=False)(
+        x=x,
         norm=norm,
         eps=model.eps,
         out=f"{role}.logits",

@@ -9,6 +9,8 @@ from engine.request import Submit
 from graphs.build.early import EarlyStart
 from graphs.build.prepared import is_prepared, prepare
 from graphs.bundle.source import Bundle
+from graphs.program.buckets import Bucket
+from graphs.rig import Lane
 from graphs.sampling import Sampling
 from tests.checkpoints import build
 from tests.driving import drain, engine, generate, make_core, rig_of, tokens_of
@@ -30,6 +32,17 @@ SHAPES = {"batch": (1, 4), "k": (1, 3), "prefill": (5, 40), "tree": (6,), "max_c
 FORMATS = dict(zip(FAMILIES, ["int8", "bf16", "int4"] * len(FAMILIES), strict=False))
 
 
+def check_drafts_beside_prompts(rig):
+    """There, the rows that sample are copied before the drafter has given them their tokens."""
+    prompt = np.array(TEXT[:20], np.int32)
+    rig.start(0, prompt)
+    rig.round(rig.spec.mixed(5, drafted=True), [Lane(0)])
+    ours, drafts = rig.logits()[0], rig.device.read("target.rows", 4)["token"][1:].tolist()
+    rig.start(0, prompt)
+    rig.round(Bucket(1, 3, False), [Lane(0, drafts=drafts)])
+    assert any(drafts) and ours.tobytes() == rig.logits()[0].tobytes()
+
+
 @pytest.mark.parametrize("name", FAMILIES)
 def test_tokens_and_logit_bits_are_those_of_plain_decoding(name, draft, tmp_path):
     model = write_family(tmp_path / "model", name)
@@ -42,6 +55,7 @@ def test_tokens_and_logit_bits_are_those_of_plain_decoding(name, draft, tmp_path
     assert not is_prepared(Bundle(fresh), 1), "the short check did not pass"
     with rig_of(bundle, threads=2) as rig:
         check_packings(rig, seed=0, launches=100)
+        check_drafts_beside_prompts(rig)
     expected = [generate(make_core(bundle, prefix_cache=False), [one])[0] for one in REQUESTS]
     for queues, policy in enumerate(["adaptive", "fixed:3@lookup", "fixed:3", "tree:6"]):
         core = make_core(bundle, policy, kv_tokens=288, prefix_cache=True)
