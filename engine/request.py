@@ -63,7 +63,7 @@ class Sequence:
     def __init__(self, tokens: list[int], limit: int) -> None:
         self.limit = limit  # the greatest length
 
-        # rounds, publisher
+        # rounds
         self.tokens, self.length = tokens, len(tokens)
 
         # scheduler
@@ -109,7 +109,7 @@ class Request(Sequence):
         # scheduler
         self.preempted, self.finished = submit.rounds > 0, False
 
-        # rounds, publisher
+        # rounds
         self.rounds = submit.rounds
         self.generation = 0  # of the device's copy; 0 if it must be loaded before the next round
         self.ahead = 0  # the most tokens that rounds in flight may add

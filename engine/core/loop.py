@@ -10,7 +10,6 @@ from engine.control.policy import Policy
 from engine.core.counters import Counters
 from engine.core.messages import Emitted, Level, Limits, Pages, Stats
 from engine.core.planner import Planner
-from engine.core.publisher import Publisher
 from engine.core.rounds import InFlight, Rounds
 from engine.core.scheduler import Scheduler
 from graphs.runner import Runner
@@ -31,7 +30,6 @@ class Core:
         self.level, self.counters = Level.ENABLED, Counters(self.spec)
         self.scheduler = Scheduler(runner, limits, lambda request: self.planner.release(request))
         self._rounds = Rounds(runner, self.scheduler, self.counters, clock)
-        self._publisher = Publisher(runner, self.scheduler, self._rounds, self.counters, clock)
         self._in_flight: InFlight | None = None
         self._events: list[Emitted] = []  # published, and not yet handed over
         self.use(policy)
@@ -103,7 +101,7 @@ class Core:
     def _publish(self) -> None:
         if flight := self._in_flight:
             self._in_flight, before = None, self.scheduler.served
-            self.policy.observe(seen := self._publisher.publish(flight, self._events))
+            self.policy.observe(seen := self._rounds.publish(flight, self._events))
             if seen.ms and (costs := self.policy.costs):
                 made = self.scheduler.served - before
                 self.counters.timed_ms += seen.ms

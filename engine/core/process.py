@@ -17,7 +17,7 @@ from engine.core.audit import Auditor
 from engine.core.intake import Intake
 from engine.core.loop import Core
 from engine.core.messages import Cancel, Command, SetLevel, Start
-from engine.core.publisher import PageTableCorrupt
+from engine.core.rounds import PageTableCorrupt
 from engine.framing import frame, unframe
 from engine.grammars.compiler import Grammars
 from engine.proposers.remote.policy import Remote

@@ -1,6 +1,8 @@
 // Noise as a pure function of seed, choice, position, token and purpose (Philox4x32-10),
 // and the distribution that it draws from.
 #pragma once
+#include <algorithm>
+
 #include "records.h"
 #include "scores.h"
 

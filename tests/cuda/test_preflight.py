@@ -52,11 +52,11 @@ def test_a_broken_driver_counts_as_no_gpu(harness):
 @on_standin
 def test_cubins_need_a_driver_as_new_as_their_assembler(harness, target, tmp_path):
     """Even where cuda-python is old enough for the driver."""
-    bundle = build(target, tmp_path / "bundle", **OPTIONS, arch="sm_89")
-    os.environ["STANDIN_CUDA"] = "11080"
+    bundle = build(target, tmp_path / "bundle", **OPTIONS, arch="sm_80")
+    os.environ["STANDIN_SM"], os.environ["STANDIN_CUDA"] = "80", "11080"
     driver.cu.CUDA_VERSION = 11080
     driver.find_gpu.cache_clear()
-    with pytest.raises(UserError, match=r"CUDA 11\.8, and what Triton compiles for sm_89 needs"):
+    with pytest.raises(UserError, match=r"CUDA 11\.8, and what Triton compiles for sm_80 needs"):
         prepare(bundle, 1, _no_work)
 
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 import numpy as np
 import pytest
 
-from engine.core.publisher import PageTableCorrupt
+from engine.core.rounds import PageTableCorrupt
 from engine.request import Submit
 from graphs.sampling import Sampling
 from plugins.records import Status

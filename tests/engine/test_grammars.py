@@ -7,7 +7,6 @@ from collections import defaultdict
 import numpy as np
 import pytest
 
-from engine.core.publisher import Publisher
 from engine.core.rounds import Rounds
 from engine.grammars.compiler import Grammar, Grammars
 from engine.proposers import grammar as proposer
@@ -173,9 +172,9 @@ def test_a_grammar_and_the_draft_model_propose_in_the_same_round(run):
 @pytest.mark.parametrize(("free", "overlaps"), [(3, True), (1, False)])
 def test_one_grammar_among_many_leaves_rounds_queued_ahead(free, overlaps, run, monkeypatch):
     """Among few, they wait for it, since it would else get only every other round."""
-    launch, publish, order = Rounds.launch, Publisher.publish, []
+    launch, publish, order = Rounds.launch, Rounds.publish, []
     monkeypatch.setattr(Rounds, "launch", lambda *given: order.append("L") or launch(*given))
-    monkeypatch.setattr(Publisher, "publish", lambda *given: order.append("P") or publish(*given))
+    monkeypatch.setattr(Rounds, "publish", lambda *given: order.append("P") or publish(*given))
     run([GRAMMARS[0], *[None] * free], "off", queues=True)
     in_flight = np.cumsum([1 if step == "L" else -1 for step in order])[20:220]
     assert set(in_flight) == ({1, 2} if overlaps else {0, 1})
