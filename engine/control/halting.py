@@ -101,10 +101,10 @@ class Halting:
 
     def _at_full_depth(self, seen: Observation) -> Observation:
         """The round that the profile has a time for, off that by as much as this one was."""
-        made, rows_each = [made for _, _, made in seen.drafts], 1 + seen.bucket.tree
-        others = seen.rows - rows_each * sum(planned for _, planned, _ in seen.drafts)
         if not seen.ms or seen.bucket not in self._costs.planes:
             return seen
+        made, rows_each = [made for _, _, made in seen.drafts], 1 + seen.bucket.tree
+        others = seen.rows - rows_each * sum(planned for _, planned, _ in seen.drafts)
         steps, drafts = max(made), sum(made)
         bucket = self._shallowest[seen.bucket.batch, seen.bucket.tree, steps]
         full = round(drafts * bucket.k / steps)

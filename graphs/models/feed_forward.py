@@ -8,10 +8,10 @@ from msgspec.structs import replace
 
 from graphs.models.architecture import Activation, Architecture, Experts, Mlp
 from graphs.models.layout import places
-from graphs.models.rows import Rows, linear
+from graphs.models.rows import Rows, linear, rms_norm
 from graphs.program import ops
 from graphs.program.buckets import Role
-from graphs.program.ops import Add, Embed, Gate, Norm, Op, Route
+from graphs.program.ops import Add, Embed, Gate, Op, Route
 from plugins.records import Epilogue
 
 _GATED: dict[Activation, Epilogue] = {
@@ -66,6 +66,7 @@ class _Steps:
         self._own, self.at = f"{role}.{index}", places(role, model)[index].feed
         self._rows, self._residual = rows, residual
         self._normed, self._result = f"{role}.normed", f"{role}.result"
+        self._norm = partial(rms_norm, rows, self._layer.eps)
 
     def onto_residual(self, product: partial[ops.Linear], block: str, then: Next) -> Iterator[Op]:
         if self._layer.post_norms:
@@ -163,9 +164,3 @@ class _Steps:
         yield gate(x=given, gate=product, out=gated, reader=f"{own}.own_out")
         result = partial(linear(rows, f"{own}.own_out", False), x=gated, scale=0.5**0.5)
         yield from self.onto_residual(result, "own", then)
-
-    def _norm(self, x: str, out: str, weight: str | None, reader: str | None = None) -> Norm:
-        rows, eps = self._rows, self._layer.eps
-        return Norm(
-            rows=rows.name, count=rows.size, x=x, out=out, norm=weight, eps=eps, reader=reader
-        )

@@ -7,10 +7,10 @@ from graphs.models.architecture import Architecture
 from graphs.models.feed_forward import output_and_mlp
 from graphs.models.layout import places
 from graphs.models.mixers import mix, write_branch
-from graphs.models.rows import Rows, gather, linear
+from graphs.models.rows import Rows, gather, linear, rms_norm
 from graphs.models.weights import head_weight
 from graphs.program.buckets import Role
-from graphs.program.ops import Embed, Norm, Op
+from graphs.program.ops import Embed, Op
 from plugins.records import Epilogue
 
 
@@ -64,7 +64,7 @@ def _last_layer(
     if tapped or sampled == rows:
         yield from rest(rows, attended, residual)
     if tapped:
-        yield _norm(model, rows, residual, head[0], tap_buffer(last + 1))
+        yield rms_norm(rows, model.eps, residual, tap_buffer(last + 1), head[0])
     if sampled != rows:
         # Again, even if all rows just did: a back end may fuse the last norm into the product.
         yield from rest(sampled, *narrowed)
@@ -80,19 +80,11 @@ def _last_layer_with_tokens(
     attended, residual = places(role, model)[last].attended, f"{role}.residual"
     yield from output_and_mlp(role, model, last, rows, attended, residual, (None, None))
     if tapped:
-        yield _norm(model, rows, residual, norm, tap_buffer(last + 1))
+        yield rms_norm(rows, model.eps, residual, tap_buffer(last + 1), norm)
     if sampled != rows:
         yield gather(sampled, residual, residual := f"{role}.sampled_residual")
-    yield _norm(model, sampled, residual, norm, normed, matrix)
+    yield rms_norm(sampled, model.eps, residual, normed, norm, matrix)
     yield _logits(role, model, sampled, normed, None, matrix)
-
-
-def _norm(
-    model: Architecture, rows: Rows, x: str, norm: str, out: str, reader: str | None = None
-) -> Norm:
-    return Norm(
-        rows=rows.name, count=rows.size, x=x, out=out, norm=norm, eps=model.eps, reader=reader
-    )
 
 
 def _logits(
